@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export TORCHDOCTOR_BEDS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torchdoctor-beds
+
+.PHONY: demo test check beds test-real clean
+
+demo: $(VENV)/.run
+	@$(BIN)/python -m fixtures.demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto
+
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+beds:
+	PYTHON=$(PYTHON) fixtures/beds.sh "$(TORCHDOCTOR_BEDS)"
+
+test-real: $(VENV)/.dev beds
+	$(BIN)/pytest -q -n 2 -m real
+
+clean:
+	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+
+$(VENV)/.run: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run
+	$(BIN)/pip install -q -e '.[dev]'
+	@touch $@

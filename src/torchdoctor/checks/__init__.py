@@ -1,0 +1,1 @@
+"""From a modelled process to findings. No I/O of its own."""

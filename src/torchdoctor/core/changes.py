@@ -1,0 +1,65 @@
+"""Planned changes to files, as values: tried on the model first, then written."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+PathTag = Literal["rpath", "runpath"]
+
+
+@dataclass(frozen=True)
+class SearchPath:
+    """A file's whole search path. It replaces both tags; with no entries, neither is left."""
+
+    tag: PathTag
+    entries: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return ":".join(self.entries)
+
+
+@dataclass(frozen=True)
+class ElfEdit:
+    """What an ELF file should say afterwards. A field at its default is left alone."""
+
+    search_path: SearchPath | None = None
+    add_needed: tuple[str, ...] = ()  # placed after the existing DT_NEEDED entries
+    interpreter: str | None = None
+    clear_executable_stack: bool = False
+
+    def then(self, later: "ElfEdit") -> "ElfEdit":
+        return ElfEdit(
+            later.search_path or self.search_path,
+            tuple(dict.fromkeys(self.add_needed + later.add_needed)),
+            later.interpreter or self.interpreter,
+            self.clear_executable_stack or later.clear_executable_stack,
+        )
+
+
+# In each change, `path` is absolute and the folders in it are real, not symlinks.
+
+
+@dataclass(frozen=True)
+class EditElf:
+    """Replace the regular file at `path` with an edited copy."""
+
+    path: str
+    edit: ElfEdit
+
+
+@dataclass(frozen=True)
+class Link:
+    """Make `path` a symlink to `target`. Whatever is there now is kept as a backup."""
+
+    path: str
+    target: str
+
+
+@dataclass(frozen=True)
+class MoveAside:
+    """Move the file or symlink at `path` into the backups."""
+
+    path: str
+
+
+Change = EditElf | Link | MoveAside

@@ -1,0 +1,1 @@
+"""Bytes to facts, and edits to byte ranges. Knows nothing of search paths or torch."""

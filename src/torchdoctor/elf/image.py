@@ -1,0 +1,194 @@
+"""An ELF file as the loader sees it: the header, the program headers and what they map.
+
+Section headers are never read here. A file loads without them, and patchers leave them stale.
+"""
+
+import struct
+from array import array
+from collections.abc import Callable
+from functools import cached_property
+from sys import byteorder
+from typing import Literal, NamedTuple
+
+from torchdoctor.elf import constants as c
+
+Read = Callable[[int, int], bytes]  # (offset, length) to at most that many bytes
+
+MAX_TABLE_BYTES = 512 << 20
+MAX_DYNAMIC_BYTES = 16 << 20
+MAX_STRING_BYTES = 1 << 20
+_BLOCK = 4096
+
+
+class ElfError(Exception):
+    """The bytes are not a well-formed ELF file. The text completes "the file ..."."""
+
+
+class Header(NamedTuple):
+    e_ident: bytes
+    e_type: int
+    e_machine: int
+    e_version: int
+    e_entry: int
+    e_phoff: int
+    e_shoff: int
+    e_flags: int
+    e_ehsize: int
+    e_phentsize: int
+    e_phnum: int
+    e_shentsize: int
+    e_shnum: int
+    e_shstrndx: int
+
+
+class Segment(NamedTuple):
+    p_type: int
+    p_flags: int
+    p_offset: int
+    p_vaddr: int
+    p_paddr: int
+    p_filesz: int
+    p_memsz: int
+    p_align: int
+
+
+class Layout:
+    """The record formats of one ELF class and byte order."""
+
+    def __init__(self, bits: int, order: Literal["little", "big"]) -> None:
+        self.bits = bits
+        self.order = order
+        self.prefix = "<" if order == "little" else ">"
+        self.word: Literal["Q", "I"] = "Q" if bits == 64 else "I"
+        self.header = self.record("16sHHIWWWIHHHHHH")
+        self.segment = self.record("IIWWWWWW")
+        self.dynamic_entry = self.record("WW")
+
+    def record(self, fields: str) -> struct.Struct:
+        """A struct format in which W stands for an address-sized word."""
+        return struct.Struct(self.prefix + fields.replace("W", self.word))
+
+    def integers(self, code: Literal["H", "I", "Q"], data: bytes) -> "array[int]":
+        values = array(code)
+        values.frombytes(data[: len(data) - len(data) % values.itemsize])
+        if self.order != byteorder:
+            values.byteswap()
+        return values
+
+    def unpack_segment(self, data: bytes, offset: int) -> Segment:
+        fields = self.segment.unpack_from(data, offset)
+        if self.bits == 32:  # ELF32 keeps p_flags next to last
+            fields = (fields[0], fields[6], *fields[1:6], fields[7])
+        return Segment(*fields)
+
+
+class ElfImage:
+    """Reads on first use, so that a file can be judged by its header alone."""
+
+    def __init__(self, read: Read, size: int) -> None:
+        self._read = read
+        self.size = size
+        self._blocks: dict[int, bytes] = {}
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes of the file, whatever it is."""
+        return self._block(0)
+
+    @cached_property
+    def layout(self) -> Layout:
+        if not self.head.startswith(c.ELF_MAGIC) or len(self.head) < 6:
+            raise ElfError("is not an ELF file")
+        elf_class, encoding = self.head[4:6]
+        if elf_class not in (1, 2) or encoding not in (1, 2):
+            raise ElfError("has a damaged ELF header")
+        return Layout(32 * elf_class, "little" if encoding == 1 else "big")
+
+    @cached_property
+    def header(self) -> Header:
+        record = self.layout.header
+        return Header(*record.unpack(self.read(0, record.size, "ELF header")))
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        header, size = self.header, self.layout.segment.size
+        if header.e_phnum and header.e_phentsize != size:
+            raise ElfError("has program headers of the wrong size")
+        data = self.read(header.e_phoff, header.e_phnum * size, "program headers")
+        return tuple(self.layout.unpack_segment(data, at) for at in range(0, len(data), size))
+
+    @cached_property
+    def loads(self) -> tuple[Segment, ...]:
+        return tuple(segment for segment in self.segments if segment.p_type == c.PT_LOAD)
+
+    def segment(self, p_type: int) -> Segment | None:
+        """The last header of a type, which is the one that the loader keeps."""
+        return next((s for s in reversed(self.segments) if s.p_type == p_type), None)
+
+    @cached_property
+    def dynamic(self) -> tuple[tuple[int, int], ...]:
+        """The (tag, value) entries before the first DT_NULL."""
+        segment = self.segment(c.PT_DYNAMIC)
+        if segment is None or not segment.p_filesz:
+            return ()
+        record = self.layout.dynamic_entry
+        length = min(segment.p_filesz, MAX_DYNAMIC_BYTES) // record.size * record.size
+        entries = []
+        for tag, value in record.iter_unpack(self.at(segment.p_vaddr, length, "dynamic section")):
+            if tag == c.DT_NULL:
+                break
+            entries.append((tag, value))
+        return tuple(entries)
+
+    @cached_property
+    def tags(self) -> dict[int, int]:
+        return dict(self.dynamic)
+
+    def offset_of(self, address: int, what: str) -> int:
+        for load in reversed(self.loads):
+            if load.p_vaddr <= address < load.p_vaddr + load.p_filesz:
+                return address - load.p_vaddr + load.p_offset
+        raise ElfError(f"has its {what} outside every segment")
+
+    def at(self, address: int, length: int, what: str) -> bytes:
+        return self.read(self.offset_of(address, what), length, what) if length else b""
+
+    def read(self, offset: int, length: int, what: str) -> bytes:
+        if offset + length > self.size:
+            raise ElfError(f"ends before the end of its {what}")
+        if length > MAX_TABLE_BYTES:
+            raise ElfError(f"claims more than {MAX_TABLE_BYTES >> 20} MB for its {what}")
+        index, start = divmod(offset, _BLOCK)
+        if start + length <= _BLOCK:
+            data = self._block(index)[start : start + length]
+        else:
+            data = self._checked_read(offset, length)
+        if len(data) < length:
+            raise ElfError("was cut short while it was being read")
+        return data
+
+    def string(self, index: int) -> bytes:
+        """One string of the dynamic string table, without reading the whole table."""
+        if c.DT_STRTAB not in self.tags:
+            raise ElfError("has no string table")
+        block, start = divmod(self.offset_of(self.tags[c.DT_STRTAB] + index, "strings"), _BLOCK)
+        data = self._block(block)[start:]
+        while (end := data.find(0)) < 0:
+            block += 1
+            more = self._block(block)
+            if not more or len(data) > MAX_STRING_BYTES:
+                raise ElfError("has a string with no end")
+            data += more
+        return data[:end]
+
+    def _block(self, index: int) -> bytes:
+        if index not in self._blocks:
+            offset = index * _BLOCK
+            self._blocks[index] = self._checked_read(offset, _BLOCK) if offset < self.size else b""
+        return self._blocks[index]
+
+    def _checked_read(self, offset: int, length: int) -> bytes:
+        try:
+            return self._read(offset, length)
+        except OSError as error:
+            raise ElfError(f"cannot be read: {error.strerror}") from error

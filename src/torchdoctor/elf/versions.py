@@ -1,0 +1,80 @@
+"""The symbol versions that a file defines and needs."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torchdoctor.elf import constants as c
+from torchdoctor.elf.image import ElfError, ElfImage
+
+_MAX_VERSIONS = 0x8000  # an index has 15 bits
+
+
+class Version(NamedTuple):
+    name: str
+    hash: int
+    slot: int  # what DT_VERSYM calls it
+    flags: int
+    file: str | None = None  # for a needed version, the library that should define it
+    hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Versions:
+    defined: tuple[Version, ...]
+    needed: tuple[Version, ...]
+
+    @cached_property
+    def by_slot(self) -> dict[int, Version]:
+        # The base definition only names the file: its symbols count as unversioned.
+        named = [version for version in self.defined if not version.flags & c.VER_FLG_BASE]
+        return {version.slot: version for version in (*self.needed, *named)}
+
+    @cached_property
+    def _keys(self) -> set[tuple[str, int]]:
+        return {(version.name, version.hash) for version in self.defined}
+
+    def defines(self, version: Version) -> bool:
+        return (version.name, version.hash) in self._keys
+
+
+def read_versions(image: ElfImage) -> Versions:
+    return Versions(tuple(_defined(image)), tuple(_needed(image)))
+
+
+def _defined(image: ElfImage) -> Iterator[Version]:
+    for address, fields in _chain(image, image.tags.get(c.DT_VERDEF), "HHHHIII"):
+        _, vd_flags, vd_ndx, _, vd_hash, vd_aux, _ = fields
+        (vda_name,) = image.layout.record("I").unpack(image.at(address + vd_aux, 4, "versions"))
+        yield Version(os.fsdecode(image.string(vda_name)), vd_hash, vd_ndx & 0x7FFF, vd_flags)
+
+
+def _needed(image: ElfImage) -> Iterator[Version]:
+    count = 0
+    for address, (_, _, vn_file, vn_aux, _) in _chain(image, image.tags.get(c.DT_VERNEED), "HHIII"):
+        file = os.fsdecode(image.string(vn_file))
+        for _, (vna_hash, flags, other, name, _) in _chain(image, address + vn_aux, "IHHII"):
+            count += 1
+            if count > _MAX_VERSIONS:
+                raise ElfError("needs more versions than the format allows")
+            hidden = bool(other & c.VERSYM_HIDDEN)
+            text = os.fsdecode(image.string(name))
+            yield Version(text, vna_hash, other & 0x7FFF, flags, file, hidden)
+
+
+def _chain(
+    image: ElfImage, address: int | None, fields: str
+) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Records whose last field is the distance to the next one."""
+    if address is None:
+        return
+    record = image.layout.record(fields)
+    for _ in range(_MAX_VERSIONS):
+        values = record.unpack(image.at(address, record.size, "versions"))
+        yield address, values
+        if not values[-1]:
+            return
+        address += values[-1]
+    raise ElfError("has a version list with no end")

@@ -1,0 +1,1 @@
+"""Finds torch installs, and loads each into the model as its host would."""

@@ -1,0 +1,1 @@
+"""glibc's dynamic loader as a model. Knows nothing of torch."""

@@ -1,0 +1,1 @@
+"""Facts about a machine, as serialisable values."""

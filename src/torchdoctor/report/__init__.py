@@ -1,0 +1,1 @@
+"""Values to text, JSON, ldd lines and dot."""

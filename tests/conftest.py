@@ -1,0 +1,13 @@
+import pytest
+
+from fixtures.builder import Builder
+
+
+@pytest.fixture(scope="session")
+def build_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("build-cache")
+
+
+@pytest.fixture
+def build(tmp_path, build_cache):
+    return Builder(tmp_path, build_cache)
