@@ -1,0 +1,37 @@
+"""What the user should know about an edit that is otherwise sound."""
+
+from collections.abc import Iterator
+
+from torchdoctor.core import text
+from torchdoctor.elf.edit.space import CHEAP_HOLE, Room
+from torchdoctor.elf.edit.survey import Survey
+from torchdoctor.elf.edit.tables import Kind
+
+DO_NOT_STRIP = "Do not run strip on this file afterwards: it may not survive, because {}."
+
+
+def caveats_of(survey: Survey, room: Room | None, size: int) -> Iterator[str]:
+    image = survey.image
+    if reason := _strip_hazard(survey, room):
+        yield DO_NOT_STRIP.format(reason)
+    if size > image.size and survey.trailer:
+        yield (
+            f"The file ended in {text.size(len(survey.trailer))} that its headers do not describe;"
+            " that data was left in place and repeated at the new end."
+        )
+    if room and (hole := room.load.p_offset - image.size) > 2 * CHEAP_HOLE:
+        yield f"The file grows by {text.size(hole)} of padding, left as a hole where possible."
+
+
+def _strip_hazard(survey: Survey, room: Room | None) -> str | None:
+    header = survey.image.header
+    if not any(section.is_mapped for section in survey.sections):
+        return "it has no section headers"
+    moves_headers = room and survey.table(Kind.HEADERS) in room.places
+    if moves_headers or header.e_phoff != header.e_ehsize:
+        return "its program headers do not follow its ELF header"
+    for table in survey.tables:
+        is_needed = table.kind in (Kind.DYNAMIC, Kind.INTERPRETER, Kind.STRINGS)
+        if is_needed and not any(map(table.has_section, survey.sections)):
+            return "its section headers were already out of date"
+    return None

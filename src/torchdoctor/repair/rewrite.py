@@ -1,0 +1,145 @@
+"""Writes an edited copy of an ELF file beside the original, and checks it."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Literal
+
+from torchdoctor.core.changes import ElfEdit
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.elf.edit.holes import data_ranges
+from torchdoctor.elf.edit.patch import Patch, SenselessEdit, UnsupportedLayout, WrongResult
+from torchdoctor.elf.edit.plan import plan_patch
+from torchdoctor.elf.image import ElfError, ElfImage
+
+Engine = Literal["builtin", "lief"]
+Progress = Callable[[int, int], None]  # bytes done, and in all
+
+_FICLONE = 0x40049409
+_KERNEL_CHUNK = 32 << 20
+_BUFFER = 1 << 20
+# How a kernel, a file system or a container's filter says that it has no copy_file_range.
+_NO_KERNEL_COPY = (errno.ENOSYS, errno.EXDEV, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
+_TRY_LIEF = "try again with --engine lief, which rewrites the whole file"
+
+
+def check_edit(source: str, edit: ElfEdit, engine: Engine = "builtin") -> tuple[str, ...]:
+    """The caveats that `write_edited` would return. Writes nothing."""
+    with _explained(source, engine), _opened(source) as (_, image):
+        return plan_patch(image, edit).caveats
+
+
+def write_edited(
+    source: str,
+    destination: str,
+    edit: ElfEdit,
+    engine: Engine = "builtin",
+    progress: Progress | None = None,
+) -> tuple[str, ...]:
+    """Creates `destination` with mode 0600, synced and verified, or leaves nothing behind."""
+    with _explained(source, engine), _opened(source) as (original, image):
+        patch = plan_patch(image, edit)
+        with _created(destination) as copy:
+            _copy(original, copy, image.size, progress or (lambda done, total: None))
+            _apply(patch, copy)
+            os.fsync(copy)
+        return patch.caveats
+
+
+@contextmanager
+def _explained(source: str, engine: Engine) -> Iterator[None]:
+    hints = (_TRY_LIEF,) if engine == "builtin" else ()
+    try:
+        yield
+    except (ElfError, SenselessEdit) as error:
+        raise TorchDoctorError(f"cannot edit {source}: the file {error}") from error
+    except UnsupportedLayout as error:
+        raise TorchDoctorError(f"cannot edit {source}: the file {error}", *hints) from error
+    except WrongResult as error:
+        message = f"cannot edit {source}: the edited copy failed its check ({error})"
+        raise TorchDoctorError(message, *hints) from error
+
+
+@contextmanager
+def _opened(source: str) -> Iterator[tuple[int, ElfImage]]:
+    if not stat.S_ISREG(os.stat(source).st_mode):  # opening a FIFO would hang
+        raise SenselessEdit("is not a regular file")
+    descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield descriptor, ElfImage(partial(_read, descriptor), os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _created(destination: str) -> Iterator[int]:
+    descriptor = os.open(destination, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        try:
+            os.fchmod(descriptor, 0o600)  # whatever the umask
+            yield descriptor
+        finally:
+            os.close(descriptor)  # NFS may report a full quota only here
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(destination)
+        raise
+
+
+def _apply(patch: Patch, descriptor: int) -> None:
+    os.ftruncate(descriptor, patch.size)
+    for offset, data in patch.writes:
+        _write(descriptor, offset, data)
+
+
+def _copy(source: int, destination: int, size: int, progress: Progress) -> None:
+    progress(0, size)
+    try:
+        fcntl.ioctl(destination, _FICLONE, source)
+    except OSError:  # a real fault will show again in the plain copy
+        for start, end in data_ranges(source, size):
+            at = start
+            while at < end:
+                at += _copy_some(source, destination, at, end - at)
+                progress(at, size)
+    progress(size, size)
+
+
+def _copy_some(source: int, destination: int, offset: int, length: int) -> int:
+    try:
+        # Python lacks the call when it was built against an old glibc, as conda's is.
+        if hasattr(os, "copy_file_range") and (
+            done := os.copy_file_range(
+                source, destination, min(length, _KERNEL_CHUNK), offset, offset
+            )
+        ):
+            return done
+    except OSError as error:
+        if error.errno not in _NO_KERNEL_COPY:
+            raise
+    data = _read(source, offset, min(length, _BUFFER))
+    if not data:
+        raise ElfError("was cut short while it was being read")
+    _write(destination, offset, data)
+    return len(data)
+
+
+def _read(descriptor: int, offset: int, length: int) -> bytes:
+    chunks = []
+    while length > 0 and (chunk := os.pread(descriptor, length, offset)):
+        chunks.append(chunk)
+        offset, length = offset + len(chunk), length - len(chunk)
+    return b"".join(chunks)
+
+
+def _write(descriptor: int, offset: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        done = os.pwrite(descriptor, rest, offset)
+        if not done:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        rest, offset = rest[done:], offset + done
