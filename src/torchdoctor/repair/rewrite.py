@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import importlib.util
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -11,10 +12,13 @@ from typing import Literal
 
 from torchdoctor.core.changes import ElfEdit
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.elf.edit.caveats import DO_NOT_STRIP
 from torchdoctor.elf.edit.holes import data_ranges
 from torchdoctor.elf.edit.patch import Patch, SenselessEdit, UnsupportedLayout, WrongResult
 from torchdoctor.elf.edit.plan import plan_patch
+from torchdoctor.elf.edit.request import check_request
 from torchdoctor.elf.image import ElfError, ElfImage
+from torchdoctor.elf.linkage import read_linkage
 
 Engine = Literal["builtin", "lief"]
 Progress = Callable[[int, int], None]  # bytes done, and in all
@@ -24,12 +28,15 @@ _KERNEL_CHUNK = 32 << 20
 _BUFFER = 1 << 20
 # How a kernel, a file system or a container's filter says that it has no copy_file_range.
 _NO_KERNEL_COPY = (errno.ENOSYS, errno.EXDEV, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
+_RELINKED = DO_NOT_STRIP.format("LIEF has laid it out afresh")
 _TRY_LIEF = "try again with --engine lief, which rewrites the whole file"
 
 
 def check_edit(source: str, edit: ElfEdit, engine: Engine = "builtin") -> tuple[str, ...]:
     """The caveats that `write_edited` would return. Writes nothing."""
     with _explained(source, engine), _opened(source) as (_, image):
+        if engine == "lief":
+            return _check_relinking(image, edit)
         return plan_patch(image, edit).caveats
 
 
@@ -42,12 +49,45 @@ def write_edited(
 ) -> tuple[str, ...]:
     """Creates `destination` with mode 0600, synced and verified, or leaves nothing behind."""
     with _explained(source, engine), _opened(source) as (original, image):
-        patch = plan_patch(image, edit)
+        report = progress or (lambda done, total: None)
+        is_relinked = engine == "lief"
+        patch = _relinked(source, image, edit) if is_relinked else plan_patch(image, edit)
         with _created(destination) as copy:
-            _copy(original, copy, image.size, progress or (lambda done, total: None))
+            report(0, image.size)
+            if not is_relinked:
+                _copy(original, copy, image.size, report)
             _apply(patch, copy)
             os.fsync(copy)
+            report(image.size, image.size)
+            _verify(original, copy, edit, is_relinked)
         return patch.caveats
+
+
+def _check_relinking(image: ElfImage, edit: ElfEdit) -> tuple[str, ...]:
+    if importlib.util.find_spec("lief") is None:
+        raise TorchDoctorError(
+            "--engine lief needs LIEF, which is not installed",
+            "run `pip install lief`, or `pip install '.[lief]'` in a checkout of torchdoctor",
+        )
+    check_request(image, edit)
+    return (_RELINKED,)
+
+
+def _relinked(source: str, image: ElfImage, edit: ElfEdit) -> Patch:
+    caveats = _check_relinking(image, edit)
+    try:
+        from torchdoctor.elf.edit.relink import relinked
+    except ImportError as error:  # a binary wheel can itself fail to load
+        raise TorchDoctorError(f"LIEF is installed, but cannot be loaded: {error}") from error
+    data = relinked(source, read_linkage(image), edit)
+    return Patch(((0, data),), len(data), caveats)
+
+
+def _verify(original: int, copy: int, edit: ElfEdit, is_relinked: bool) -> None:
+    from torchdoctor.elf.edit.verify import verify
+
+    with open(original, "rb", closefd=False) as old, open(copy, "rb", closefd=False) as new:
+        verify(old, new, edit, relinked=is_relinked)
 
 
 @contextmanager
@@ -97,7 +137,6 @@ def _apply(patch: Patch, descriptor: int) -> None:
 
 
 def _copy(source: int, destination: int, size: int, progress: Progress) -> None:
-    progress(0, size)
     try:
         fcntl.ioctl(destination, _FICLONE, source)
     except OSError:  # a real fault will show again in the plain copy
@@ -106,7 +145,6 @@ def _copy(source: int, destination: int, size: int, progress: Progress) -> None:
             while at < end:
                 at += _copy_some(source, destination, at, end - at)
                 progress(at, size)
-    progress(size, size)
 
 
 def _copy_some(source: int, destination: int, offset: int, length: int) -> int:

@@ -97,10 +97,20 @@ def _arrange(survey: Survey, contents: dict[Table, bytes], added: int) -> tuple[
     slots = find_slots(survey, added)
     if not outgrown and not slots.to_move:
         return slots, None
-    if room := existing_room(survey, sizes(slots, added)):
+    room = existing_room(survey, sizes(slots, added))
+    if room and not _blocks_headers(survey, room, added - len(slots.given_up)):
         return slots, room
     slots = find_slots(survey, added + 1)
     return slots, new_room(survey, sizes(slots, added + 1))
+
+
+def _blocks_headers(survey: Survey, room: Room, extra: int) -> bool:
+    """Whether a table would be put where `extra` more program headers are to go."""
+    headers = survey.table(Kind.HEADERS)
+    end = headers.end + extra * survey.image.header.e_phentsize
+    return headers not in room.places and any(
+        headers.end <= place.offset < end for place in room.places.values()
+    )
 
 
 def _writes(
@@ -144,14 +154,11 @@ def _writes(
 
 
 def _prepared(survey: Survey, room: Room) -> Iterator[tuple[int, bytes]]:
-    """Copies a segment that moves in the file, and blanks the padding between its new tables."""
+    """Copies a segment that moves in the file, and blanks the part that is laid out afresh."""
     old = room.replaces
     if old and old.p_offset != room.load.p_offset:
         yield room.load.p_offset, survey.image.read(old.p_offset, old.p_filesz, "last segment")
-    places = sorted(room.places.values(), key=lambda place: place.offset)
-    ends = [*(place.offset for place in places[1:]), room.load.p_offset + room.load.p_filesz]
-    for place, end in zip(places, ends, strict=True):
-        yield place.offset + place.size, bytes(end - place.offset - place.size)
+    yield room.load.p_offset + room.kept, bytes(room.load.p_filesz - room.kept)
 
 
 def _trailer(survey: Survey) -> bytes:

@@ -25,6 +25,7 @@ class Room:
 
     load: Segment
     replaces: Segment | None
+    kept: int  # how many bytes at the start of `replaces` stay as they are
     places: Mapping[Table, Place]
 
 
@@ -136,10 +137,14 @@ def _only_padding(survey: Survey, table: Table, end: int) -> bool:
 
 
 def _filled(load: Segment, replaces: Segment | None, kept: int, sizes: Sizes) -> Room:
-    places, length = {}, kept
+    places, length, first = {}, kept, min(sizes)
+    # llvm-strip takes a header that starts where a segment does for that segment's parent,
+    # and then moves both without regard to pages. A few bytes of padding keep them apart.
+    if not kept and not (replaces and first.offset == replaces.p_offset):
+        length = 0 if first.kind in (Kind.STRINGS, Kind.LOOKUP) else 8
     for table in sorted(sizes):
         address = align_up(load.p_vaddr + length, table.alignment)
         places[table] = Place(address - load.p_vaddr + load.p_offset, address, sizes[table])
         length = address - load.p_vaddr + sizes[table]
     length = max(length, load.p_filesz)
-    return Room(load._replace(p_filesz=length, p_memsz=length), replaces, places)
+    return Room(load._replace(p_filesz=length, p_memsz=length), replaces, kept, places)

@@ -1,0 +1,46 @@
+"""The LIEF engine, which parses the whole file into memory and lays it out afresh."""
+
+import lief
+
+from torchdoctor.core.changes import ElfEdit
+from torchdoctor.elf.edit.patch import UnsupportedLayout
+from torchdoctor.elf.linkage import Linkage
+
+_Tag = lief.ELF.DynamicEntry.TAG
+_Segment = lief.ELF.Segment
+
+
+def relinked(path: str, before: Linkage, edit: ElfEdit) -> bytes:
+    """The whole edited file. LIEF does not report a failed write, so it is not asked to write."""
+    lief.logging.disable()
+    with open(path, "rb") as stream:
+        binary = lief.ELF.parse(stream)
+    if binary is None:
+        raise UnsupportedLayout("is one that LIEF cannot parse")
+    try:
+        _edit(binary, before, before.after(edit))
+        return bytes(binary.write_to_bytes())
+    except (RuntimeError, TypeError, UnicodeError) as error:
+        raise UnsupportedLayout(f"is one that LIEF cannot rewrite: {error}") from error
+
+
+def _edit(binary: lief.ELF.Binary, before: Linkage, after: Linkage) -> None:
+    if (after.rpath, after.runpath) != (before.rpath, before.runpath):
+        binary.remove(_Tag.RPATH)
+        binary.remove(_Tag.RUNPATH)
+        if after.rpath is not None:
+            binary.add(lief.ELF.DynamicEntryRpath(after.rpath))
+        if after.runpath is not None:
+            binary.add(lief.ELF.DynamicEntryRunPath(after.runpath))
+    if after.needed != before.needed:
+        # LIEF puts each new library first, and the order decides whose symbols win.
+        binary.remove(_Tag.NEEDED)
+        for name in reversed(dict.fromkeys(after.needed)):
+            binary.add_library(name)
+    if after.interpreter is not None and after.interpreter != before.interpreter:
+        binary.interpreter = after.interpreter
+    if before.wants_executable_stack and not after.wants_executable_stack:
+        stack = binary.get(_Segment.TYPE.GNU_STACK)
+        if stack is None:
+            raise UnsupportedLayout("has no PT_GNU_STACK, which only the built-in editor can add")
+        stack.remove(_Segment.FLAGS.X)

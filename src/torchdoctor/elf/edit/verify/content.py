@@ -1,0 +1,178 @@
+"""Whether everything that the edit is not about has been kept."""
+
+from collections.abc import Iterable, Iterator
+
+from elftools.elf.constants import P_FLAGS, SH_FLAGS
+
+from torchdoctor.elf.edit.holes import data_ranges
+from torchdoctor.elf.edit.patch import WrongResult
+from torchdoctor.elf.edit.verify.meaning import DEPENDENCY_TAGS, PATH_TAGS
+from torchdoctor.elf.edit.verify.reading import Reading, Record
+
+Span = tuple[int, int]  # start and end in the file
+
+_CHUNK = 1 << 20
+_MOVABLE_TAGS = ("DT_HASH", "DT_GNU_HASH", "DT_SYMTAB", "DT_VERSYM", "DT_VERDEF", "DT_VERNEED")
+_EDITED_TAGS = (*PATH_TAGS, *DEPENDENCY_TAGS, "DT_STRTAB", "DT_STRSZ")
+_EDITED_FIELDS = ("e_phoff", "e_phnum", "e_shoff", "e_shnum", "e_shstrndx")
+_EDITED_SEGMENTS = ("PT_NULL", "PT_LOAD", "PT_PHDR", "PT_INTERP", "PT_DYNAMIC", "PT_GNU_STACK")
+_PLACE_AND_SIZE = {"sh_offset", "sh_addr", "sh_size"}
+_MOVABLE_SEGMENTS = ("PT_NOTE", "PT_GNU_PROPERTY")
+
+
+def check_nothing_else_changed(old: Reading, new: Reading) -> None:
+    """Every address holds the same bytes as before, apart from the loader's own tables."""
+    _check_headers(old, new)
+    moved = list(_moved_sections(old, new))
+    _check_entries(old, new, {(a.sh_addr, b.sh_addr) for a, b in moved})
+
+    vacated = [*_edited_tables(old), *(_section_span(section) for section, _ in moved)]
+    written = [*_edited_tables(new), *(_section_span(section) for _, section in moved)]
+    for span in _without(written, vacated):
+        _check_was_unused(old, span, vacated)
+
+    changed = vacated + written
+    for span in _without(_data(old, new), changed):
+        _compare(old, new, span)
+    for before, after in _paired_loads(old, new):
+        if shift := after.p_offset - before.p_offset:
+            shifted = [(start - shift, end - shift) for start, end in written]
+            for span in _without([_segment_span(before)], vacated + shifted):
+                _compare(old, new, span, shift)
+
+
+def check_code_kept(old: Reading, new: Reading) -> None:
+    """For a file that was laid out afresh: the same instructions and as many relocations."""
+    for tag in ("DT_RELASZ", "DT_RELSZ", "DT_PLTRELSZ", "DT_RELRSZ"):
+        if old.tags.get(tag) != new.tags.get(tag):
+            raise WrongResult("its relocations have changed")
+    before, after = _code(old), _code(new)
+    if [a.sh_size for a in before] != [b.sh_size for b in after]:
+        raise WrongResult("its code has changed")
+    for a, b in zip(before, after, strict=True):
+        _compare(old, new, _section_span(a), b.sh_offset - a.sh_offset)
+
+
+def _code(file: Reading) -> list[Record]:
+    code = (s for s in file.sections if s.sh_flags & SH_FLAGS.SHF_EXECINSTR)
+    return [section for section in code if section.sh_type == "SHT_PROGBITS"]
+
+
+def _check_headers(old: Reading, new: Reading) -> None:
+    fields = [field for field in old.header if field not in _EDITED_FIELDS]
+    fields += ["e_shoff", "e_shnum", "e_shstrndx"] if old.sections else []
+    if any(old.header[field] != new.header[field] for field in fields):
+        raise WrongResult("its ELF header has changed")
+
+    def others(file: Reading) -> list[Record]:
+        return [s for s in file.segments if s.p_type not in _EDITED_SEGMENTS + _MOVABLE_SEGMENTS]
+
+    if others(old) != others(new):
+        raise WrongResult("a program header has changed")
+
+
+def _paired_loads(old: Reading, new: Reading) -> Iterator[tuple[Record, Record]]:
+    if not len(old.loads) <= len(new.loads) <= len(old.loads) + 1:
+        raise WrongResult("it has the wrong number of segments")
+    dynamic = [new.load_at(segment.p_vaddr) for segment in new.of_type("PT_DYNAMIC")]
+    for before, after in zip(old.loads, new.loads, strict=False):
+        growth = after.p_filesz - before.p_filesz
+        allowed_flags = before.p_flags | (P_FLAGS.PF_W if after in dynamic else 0)
+        if (
+            after.p_vaddr != before.p_vaddr
+            or after.p_flags not in (before.p_flags, allowed_flags)
+            or after.p_memsz - before.p_memsz != growth
+            or growth < 0
+            or (growth and before.p_memsz != before.p_filesz)
+        ):
+            raise WrongResult("a segment has moved, shrunk or changed its permissions")
+        yield before, after
+
+
+def _moved_sections(old: Reading, new: Reading) -> Iterator[tuple[Record, Record]]:
+    """Sections with a new offset and, as this checks, the same bytes. Not the edited tables."""
+    if len(old.sections) != len(new.sections):
+        raise WrongResult("it has the wrong number of sections")
+    edited = {start for start, _ in _edited_tables(old)}
+    for before, after in zip(old.sections, new.sections, strict=True):
+        changed = {field for field in before if before[field] != after[field]}
+        if not changed or (before.sh_offset in edited and changed <= _PLACE_AND_SIZE):
+            continue
+        is_table = before.sh_type == "SHT_NOTE" or before.sh_addr in map(
+            old.tags.get, _MOVABLE_TAGS
+        )
+        if not is_table or not changed <= _PLACE_AND_SIZE - {"sh_size"}:
+            raise WrongResult("a section of code or data has moved")
+        _compare(old, new, _section_span(before), after.sh_offset - before.sh_offset)
+        yield before, after
+
+
+def _check_entries(old: Reading, new: Reading, moves: set[tuple[int, int]]) -> None:
+    before, after = ([e for e in f.dynamic if e[0] not in _EDITED_TAGS] for f in (old, new))
+    now_at = dict(moves)
+    expected = [(t, now_at.get(v, v) if t in _MOVABLE_TAGS else v) for t, v in before]
+    if after != expected:
+        raise WrongResult("a dynamic entry does not point to its table")
+
+
+def _edited_tables(file: Reading) -> list[Span]:
+    header = file.header
+    spans = [
+        (0, header.e_ehsize),
+        (header.e_phoff, header.e_phoff + header.e_phnum * header.e_phentsize),
+        *map(_segment_span, file.of_type("PT_INTERP", "PT_DYNAMIC")),
+    ]
+    if file.sections:
+        spans.append((header.e_shoff, header.e_shoff + len(file.sections) * header.e_shentsize))
+    if file.strings:
+        start = file.offset_of(file.tags["DT_STRTAB"])
+        spans.append((start, start + len(file.strings)))
+    return spans
+
+
+def _check_was_unused(old: Reading, span: Span, tables: list[Span]) -> None:
+    loads = [_segment_span(load) for load in old.loads]
+    if old.sections:
+        used = [_section_span(s) for s in old.sections if s.sh_type != "SHT_NOBITS"]
+    else:
+        used = list(_without(loads, [(start, -(-end // 8) * 8) for start, end in tables]))
+    if list(_without([span], used)) != [span]:
+        raise WrongResult("a table was written over code or data")
+    for start, end in _without([span], [*loads, (old.size, max(old.size, span[1]))]):
+        if old.read(start, end - start).strip(b"\0"):
+            raise WrongResult("a table was written over data that no header describes")
+
+
+def _data(old: Reading, new: Reading) -> list[Span]:
+    """The original's extent, less what is a hole in both files."""
+    whole = [(0, old.size)]
+    ranges = [span for file in (old, new) for span in data_ranges(file.stream.fileno(), old.size)]
+    return list(_without(whole, list(_without(whole, ranges))))
+
+
+def _compare(old: Reading, new: Reading, span: Span, shift: int = 0) -> None:
+    for at in range(span[0], span[1], _CHUNK):
+        length = min(_CHUNK, span[1] - at)
+        if old.read(at, length) != new.read(at + shift, length):
+            raise WrongResult(f"its bytes differ from the original's after offset {at:#x}")
+
+
+def _without(spans: Iterable[Span], removed: list[Span]) -> Iterator[Span]:
+    cuts = sorted(cut for cut in removed if cut[0] < cut[1])
+    for start, end in spans:
+        at = start
+        for cut_start, cut_end in cuts:
+            if at < cut_start < end:
+                yield at, cut_start
+            if cut_start < end:
+                at = max(at, cut_end)
+        if at < end:
+            yield at, end
+
+
+def _section_span(section: Record) -> Span:
+    return section.sh_offset, section.sh_offset + section.sh_size
+
+
+def _segment_span(segment: Record) -> Span:
+    return segment.p_offset, segment.p_offset + segment.p_filesz

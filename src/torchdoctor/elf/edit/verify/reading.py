@@ -1,0 +1,150 @@
+"""A file as pyelftools parses it.
+
+This uses pyelftools' records, not its section classes: those trust section headers, fail on names
+that are not UTF-8, and take seconds over torch's symbol and hash tables.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from elftools.common.utils import struct_parse
+from elftools.elf.structs import ELFStructs
+
+from torchdoctor.elf.edit.patch import WrongResult
+
+Record = Any  # pyelftools' Container, whose fields are attributes
+
+
+class Reading:
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream = stream
+        self.size = stream.seek(0, os.SEEK_END)
+        magic = self.read(0, 6)
+        if magic[:4] != b"\x7fELF" or magic[4] not in (1, 2):
+            raise WrongResult("it is not an ELF file")
+        self.bits, self._order = 32 * magic[4], "<" if magic[5] == 1 else ">"
+        self._structs = ELFStructs(little_endian=magic[5] == 1, elfclass=self.bits)
+        self._structs.create_basic_structs()
+        self.header: Record = self._parse("Elf_Ehdr", 0)
+        self._structs.create_advanced_structs(
+            self.header.e_type, self.header.e_machine, self.header.e_ident.EI_OSABI
+        )
+
+    def read(self, offset: int, length: int) -> bytes:
+        if offset + length > self.size:
+            raise WrongResult("it ends too soon")
+        self.stream.seek(offset)
+        return self.stream.read(length)
+
+    @cached_property
+    def segments(self) -> list[Record]:
+        start, step = self.header.e_phoff, self.header.e_phentsize
+        return [self._parse("Elf_Phdr", start + n * step) for n in range(self.header.e_phnum)]
+
+    def of_type(self, *p_types: str) -> list[Record]:
+        return [segment for segment in self.segments if segment.p_type in p_types]
+
+    @cached_property
+    def loads(self) -> list[Record]:
+        return self.of_type("PT_LOAD")
+
+    @cached_property
+    def sections(self) -> list[Record]:
+        start, step = self.header.e_shoff, self.header.e_shentsize
+        if not start or start + step > self.size:
+            return []
+        count = self.header.e_shnum or self._parse("Elf_Shdr", start).sh_size
+        if start + count * step > self.size:
+            return []
+        return [self._parse("Elf_Shdr", start + n * step) for n in range(count)]
+
+    def load_at(self, address: int, length: int = 1) -> Record | None:
+        """The segment that maps these addresses from the file."""
+        for load in self.loads:
+            if load.p_vaddr <= address and address + length <= load.p_vaddr + load.p_filesz:
+                return load
+        return None
+
+    def offset_of(self, address: int, length: int = 1) -> int:
+        if (load := self.load_at(address, length)) is None:
+            raise WrongResult(f"no segment maps its table at {address:#x}")
+        return int(address - load.p_vaddr + load.p_offset)
+
+    def mapped(self, address: int, length: int) -> bytes:
+        return self.read(self.offset_of(address, length), length) if length else b""
+
+    @cached_property
+    def dynamic(self) -> list[tuple[str | int, int]]:
+        entries: list[tuple[str | int, int]] = []
+        for segment in self.of_type("PT_DYNAMIC")[-1:]:
+            start, step = self.offset_of(segment.p_vaddr, segment.p_filesz), self.bits // 4
+            for at in range(start, start + segment.p_filesz - step + 1, step):
+                entry = self._parse("Elf_Dyn", at)
+                if entry.d_tag == "DT_NULL":
+                    return entries
+                entries.append((entry.d_tag, entry.d_val))
+            raise WrongResult("its dynamic section has no end")
+        return entries
+
+    @cached_property
+    def tags(self) -> dict[str | int, int]:
+        return dict(self.dynamic)
+
+    @cached_property
+    def strings(self) -> bytes:
+        return self.mapped(self.tags.get("DT_STRTAB", 0), self.tags.get("DT_STRSZ", 0))
+
+    def string(self, index: int) -> bytes:
+        if (end := self.strings.find(0, index)) < 0:
+            raise WrongResult("a name lies outside its string table")
+        return self.strings[index:end]
+
+    def symbols(self) -> Iterator[tuple[bytes, int, bool]]:
+        """Each dynamic symbol's name, its type and binding, and whether it is defined."""
+        record = struct.Struct(self._order + ("IBxH16x" if self.bits == 64 else "I8xBxH"))
+        table = self.mapped(self.tags.get("DT_SYMTAB", 0), self._symbol_count() * record.size)
+        for name, info, section in record.iter_unpack(table):
+            yield self.string(name), info, bool(section)
+
+    def versions(self) -> Iterator[tuple[bytes, bytes]]:
+        """(library, version) for each version needed, and (b"", version) for each one defined."""
+        for at, need in self._chain("Elf_Verneed", self.tags.get("DT_VERNEED"), "vn_next"):
+            for _, version in self._chain("Elf_Vernaux", at + need.vn_aux, "vna_next"):
+                yield self.string(need.vn_file), self.string(version.vna_name)
+        for at, definition in self._chain("Elf_Verdef", self.tags.get("DT_VERDEF"), "vd_next"):
+            for _, version in self._chain("Elf_Verdaux", at + definition.vd_aux, "vda_next"):
+                yield b"", self.string(version.vda_name)
+
+    def _symbol_count(self) -> int:
+        for section in self.sections:
+            if section.sh_type == "SHT_DYNSYM" and section.sh_addr == self.tags.get("DT_SYMTAB"):
+                return int(section.sh_size // (24 if self.bits == 64 else 16))
+        if "DT_HASH" in self.tags:
+            return self._words(self.tags["DT_HASH"], 2)[1]
+        if "DT_GNU_HASH" not in self.tags:
+            return 0
+        bucket_count, first, bloom_size, _ = self._words(self.tags["DT_GNU_HASH"], 4)
+        buckets = self.tags["DT_GNU_HASH"] + 16 + bloom_size * self.bits // 8
+        last = max(self._words(buckets, bucket_count), default=0)
+        if not last or last < first:
+            return first
+        while not self._words(buckets + 4 * (bucket_count + last - first), 1)[0] & 1:
+            last += 1
+        return last + 1
+
+    def _words(self, address: int, count: int) -> tuple[int, ...]:
+        return struct.unpack(f"{self._order}{count}I", self.mapped(address, 4 * count))
+
+    def _chain(self, kind: str, address: int | None, link: str) -> Iterator[tuple[int, Record]]:
+        while address is not None:
+            record = self._parse(kind, self.offset_of(address))
+            yield address, record
+            address = address + record[link] if record[link] else None
+
+    def _parse(self, kind: str, offset: int) -> Record:
+        if offset > self.size:
+            raise WrongResult("it ends too soon")
+        return struct_parse(getattr(self._structs, kind), self.stream, offset)
