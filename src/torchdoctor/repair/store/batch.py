@@ -1,0 +1,162 @@
+"""Replaces several paths as one: stage everything, write the plan, swap, and mark it made."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.text import command
+from torchdoctor.repair.store.files import clone, make_link, sync_folder, write_new
+from torchdoctor.repair.store.journal import Entry, Plan, Step, encode_journal, encode_plan
+from torchdoctor.repair.store.layout import Store, ancestors, is_reachable, stores_above
+from torchdoctor.repair.store.metadata import share_like
+from torchdoctor.repair.store.session import Session, explained
+from torchdoctor.repair.store.settle import Pending, is_made, mark_made, settle, sync_folders
+from torchdoctor.repair.store.state import ABSENT, State, signature
+
+
+class Batch:
+    def __init__(self, session: Session, name: str) -> None:
+        self.run = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(3)}"
+        self.name = name
+        self.caveats: list[str] = []
+        self._session = session
+        self._steps: dict[Store, list[Step]] = {}
+        self._claims: dict[str, tuple[int, tuple[int, ...]]] = {}
+
+    @property
+    def stores(self) -> list[Store]:
+        return list(self._steps)
+
+    def claim(self, store: Store, path: str) -> str:
+        """Call before reading `path`. Returns where to put what will replace it."""
+        if path in self._claims:
+            raise ValueError(f"two changes to {path}")
+        self._check_place(path)
+        self._open(store)
+        number = len(self._claims) + 1
+        self._claims[path] = number, signature(path)
+        return Pending(store).new(number)
+
+    def add(self, store: Store, path: str, before: State, after: State) -> Step:
+        """Backs up a claimed path whose replacement, if it has one, is staged."""
+        step = Step(path, self._claims[path][0], before, after)
+        pending = Pending(store)
+        _hide_like(store, os.path.dirname(path), pending.backups)
+        if before.kind == "file":
+            clone(path, pending.old(step.number))
+        elif before.kind == "link":
+            make_link(pending.old(step.number), before)
+        self._steps[store].append(step)
+        return step
+
+    def commit(self, journals: Mapping[Store, Sequence[Entry]]) -> None:
+        """Makes the steps, and replaces the journal of each store that is named."""
+        self._session.confirm()
+        for store, entries in journals.items():
+            self._open(store)
+            _write(store, Pending(store).journal, encode_journal(store, entries))
+        for store in self.stores:
+            self._write_plan(store)
+        for store, steps in self._steps.items():
+            for step in steps:
+                self._swap(store, step)
+            sync_folders(steps)
+        self._session.confirm()
+        mark_made(self.stores)
+
+    def _open(self, store: Store) -> None:
+        if store not in self._steps:
+            self._steps[store] = []
+            pending = Pending(store)
+            for folder in (pending.folder, pending.backups):
+                os.mkdir(folder)
+                share_like(store.home, folder)
+
+    def _check_place(self, path: str) -> None:
+        folder = os.path.dirname(path)
+        if not is_reachable(path):
+            raise TorchDoctorError(
+                f"{folder} is gone, or is reached through a symlink now", "Run the command again."
+            )
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise TorchDoctorError(
+                f"cannot change {path}: its folder is read-only for you",
+                f"If the folder is yours: {command('chmod', 'u+w', folder)}",
+                "Otherwise ask its owner, or run the command on a copy that you can write to.",
+            )
+        for other in stores_above(folder):
+            inside_ours = any(is_inside(other.home, own.home) for own in self._session.stores)
+            if inside_ours and other not in self._session.stores and other.is_unfinished():
+                raise TorchDoctorError(
+                    f"another run in {other.home} is under way or was interrupted",
+                    f"Run the command on that folder first, which settles it: {other.home}",
+                )
+
+    def _write_plan(self, store: Store) -> None:
+        pending = Pending(store)
+        peers = tuple(other for other in self._steps if other != store)
+        plan = Plan(self.run, self.name, peers, tuple(self._steps[store]))
+        _write(store, f"{pending.plan}.new", encode_plan(store, plan))
+        sync_folder(pending.backups)
+        os.rename(f"{pending.plan}.new", pending.plan)
+        for folder in (pending.folder, store.folder, store.home):
+            sync_folder(folder)
+
+    def _swap(self, store: Store, step: Step) -> None:
+        self._session.confirm()
+        if not is_reachable(step.path) or signature(step.path) != self._claims[step.path][1]:
+            raise TorchDoctorError(
+                f"something else changed {step.path} while torchdoctor was working",
+                "Wait for that to finish, and run the command again.",
+            )
+        if step.after == ABSENT:
+            os.unlink(step.path)
+        else:
+            os.rename(Pending(store).new(step.number), step.path)
+
+
+@contextmanager
+def batch(session: Session, name: str) -> Iterator[Batch]:
+    """Whatever ends the block, the files are left all old or, after a commit, all new."""
+    work = Batch(session, name)
+    try:
+        with explained("nothing was changed"):
+            yield work
+    except BaseException as error:
+        session.confirm()
+        if not (is_made(work.stores) and isinstance(error, TorchDoctorError)):
+            cause = error.message if isinstance(error, TorchDoctorError) else "it was stopped"
+            with explained(
+                "the run failed, and so did taking it back",
+                f"The first failure: {cause.removeprefix('nothing was changed: ')}",
+                "Every file is whole. Run the command again: it starts by rolling this run back.",
+            ):
+                settle(work.stores)
+            raise
+    try:
+        settle(work.stores)
+    except OSError as error:
+        work.caveats.append(
+            f"Tidying up afterwards failed ({error.strerror}); the next run will finish that."
+        )
+
+
+def _write(store: Store, path: str, data: bytes) -> None:
+    write_new(path, data)
+    share_like(store.home, path, 0o666)
+
+
+def _hide_like(store: Store, folder: str, backups: str) -> None:
+    """A file from a private folder must not become readable through its backup."""
+    mode = before = os.stat(backups).st_mode & 0o7777
+    for above in ancestors(folder):
+        if above == store.home:
+            break
+        allowed = os.stat(above).st_mode
+        mode &= ~((0 if allowed & 0o010 else 0o070) | (0 if allowed & 0o001 else 0o007))
+    if mode != before:
+        os.chmod(backups, mode)

@@ -1,0 +1,89 @@
+"""Compares what the journals say with what is there now."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from torchdoctor.repair.store.journal import Entry, read_journal
+from torchdoctor.repair.store.layout import Store, stores_above
+from torchdoctor.repair.store.state import ABSENT, State, release_stamp, state_of
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The past of one path. Each of its entries is in exactly one of the three groups."""
+
+    path: str
+    now: State
+    chain: tuple[Entry, ...]  # lead back from `now`, newest first
+    reverted: tuple[Entry, ...]  # their original is back already, as after a reinstall
+    lost: tuple[Entry, ...]  # something else replaced what they wrote
+    reinstalled: bool
+
+
+def load(stores: Iterable[Store]) -> dict[Store, list[Entry]]:
+    """The journals of `stores`, and of those inside them that speak of the same folders."""
+    journals: dict[Store, list[Entry]] = {}
+    queue, above = list(stores), cache(stores_above)
+    while queue:
+        store = queue.pop()
+        if store not in journals:
+            journals[store] = read_journal(store)
+            for folder in {os.path.dirname(entry.step.path) for entry in journals[store]}:
+                queue += [other for other in above(folder) if _is_readable(other)]
+    return journals
+
+
+def trace(entries: Iterable[Entry], *, quick: bool = False) -> list[Trace]:
+    """`quick` trusts a file's size and age. Never overwrite anything on its word."""
+    by_path: dict[str, list[Entry]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.run, reverse=True):
+        by_path.setdefault(entry.step.path, []).append(entry)
+    now = {
+        path: state_of(path, own[0].step.after if quick else ABSENT)
+        for path, own in by_path.items()
+    }
+    stamp = cache(release_stamp)
+
+    def is_other_release(entry: Entry) -> bool:
+        wheel_is_gone = entry.record is not None and not os.path.lexists(entry.record)
+        return wheel_is_gone or entry.stamp not in ("", stamp(entry.root))
+
+    return [
+        _follow(path, now[path], own, [entry for entry in own if is_other_release(entry)])
+        for path, own in by_path.items()
+    ]
+
+
+def refreshed(own: Sequence[Entry], traces: Iterable[Trace]) -> list[Entry]:
+    """A journal without what is reverted, and with what is lost marked as stale."""
+    reverted, lost = set[Entry](), set[Entry]()
+    for past in traces:
+        reverted.update(past.reverted)
+        lost.update(past.lost)
+    return [replace(e, stale=True) if e in lost else e for e in own if e not in reverted]
+
+
+def backup_bytes(entries: Iterable[Entry]) -> int:
+    return sum(entry.step.before.size for entry in entries)
+
+
+def _follow(path: str, now: State, entries: list[Entry], outdated: list[Entry]) -> Trace:
+    # By content, not by time: the clocks of two nodes need not agree.
+    rest, chain, state = [entry for entry in entries if entry not in outdated], [], now
+    while entry := next((e for e in rest if e.step.after == state), None):
+        rest.remove(entry)
+        chain.append(entry)
+        state = entry.step.before
+    rest += outdated
+    known, reverted = {now, *(entry.step.before for entry in chain)}, []
+    while entry := next((e for e in rest if e.step.before in known), None):
+        rest.remove(entry)
+        reverted.append(entry)
+        known.add(entry.step.after)
+    return Trace(path, now, tuple(chain), tuple(reverted), tuple(rest), bool(outdated))
+
+
+def _is_readable(store: Store) -> bool:
+    return os.access(store.journal, os.R_OK)

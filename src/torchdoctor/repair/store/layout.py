@@ -1,0 +1,97 @@
+"""Where a store lies, and what is where inside it."""
+
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.repair.store import STORE_NAME
+
+
+@dataclass(frozen=True, order=True)
+class Store:
+    """The journal and backups for files below `home`, which is a real path."""
+
+    home: str
+
+    @property
+    def folder(self) -> str:
+        return os.path.join(self.home, STORE_NAME)
+
+    @property
+    def journal(self) -> str:
+        return f"{self.folder}/journal.json"
+
+    @property
+    def lock(self) -> str:
+        return f"{self.folder}/lock"
+
+    @property
+    def lease(self) -> str:
+        return f"{self.folder}/lease"
+
+    @property
+    def pending(self) -> str:
+        return f"{self.folder}/pending"
+
+    def backups(self, run: str) -> str:
+        return f"{self.folder}/run-{run}"
+
+    def relative(self, path: str) -> str:
+        return os.path.relpath(path, self.home)
+
+    def absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.home, path))
+
+    def exists(self) -> bool:
+        """False also for one that a stranger planted in a folder like /tmp."""
+        try:
+            info, home = os.lstat(self.folder), os.stat(self.home)
+        except OSError:
+            return False
+        trusted = not home.st_mode & stat.S_ISVTX or info.st_uid in (0, os.geteuid(), home.st_uid)
+        return trusted and stat.S_ISDIR(info.st_mode)
+
+    def is_unfinished(self) -> bool:
+        return os.path.lexists(self.pending) and self.exists()
+
+    def is_busy(self) -> bool:
+        """A run is using it, or was killed while it did."""
+        return self.exists() and any(map(os.path.lexists, (self.lock, self.lease, self.pending)))
+
+    def is_writable(self) -> bool:
+        return os.access(self.folder, os.W_OK | os.X_OK)
+
+
+def ancestors(folder: str) -> Iterator[str]:
+    """The folder itself, then each one above it."""
+    yield folder
+    while folder != "/":
+        folder = os.path.dirname(folder)
+        yield folder
+
+
+def stores_above(folder: str) -> list[Store]:
+    return [store for store in map(Store, ancestors(folder)) if store.exists()]
+
+
+def listdir(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def is_reachable(path: str) -> bool:
+    """Whether the folder of `path` exists, with no symlink on the way to it."""
+    folder = os.path.dirname(path)
+    return os.path.realpath(folder) == folder and os.path.isdir(folder)
+
+
+def require_plain_folder(folder: str) -> None:
+    if os.path.islink(folder):
+        raise TorchDoctorError(
+            f"{folder} is a symlink, and torchdoctor never makes one there",
+            "Remove it, or put the real folder in its place.",
+        )

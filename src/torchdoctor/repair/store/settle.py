@@ -1,0 +1,144 @@
+"""Ends a run from what is on the disk alone, whether it succeeded, failed or was killed.
+
+A run counts as made once its plan has been renamed in any one of its stores. Until then it is
+rolled back. Both ways can be repeated after a kill, and neither writes data, so a full disk does
+not stop them.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.text import command
+from torchdoctor.repair.store.files import remove, remove_if_empty, sync_folder
+from torchdoctor.repair.store.journal import Plan, Step, read_journal, read_plan
+from torchdoctor.repair.store.layout import Store, require_plain_folder
+from torchdoctor.repair.store.state import ABSENT, state_of
+
+
+class Pending:
+    """The names in a store's folder for the run under way."""
+
+    def __init__(self, store: Store) -> None:
+        self.folder = store.pending
+        self.plan = f"{self.folder}/plan.json"
+        self.done = f"{self.folder}/done.json"
+        self.journal = f"{self.folder}/journal.json"
+        self.backups = f"{self.folder}/old"
+
+    def new(self, number: int) -> str:
+        return f"{self.folder}/{number}.new"
+
+    def old(self, number: int) -> str:
+        return f"{self.backups}/{number}.bak"
+
+
+def plan_in(store: Store) -> Plan | None:
+    if not store.is_unfinished():
+        return None
+    pending = Pending(store)
+    require_plain_folder(pending.folder)
+    require_plain_folder(pending.backups)
+    return read_plan(store, pending.plan) or read_plan(store, pending.done)
+
+
+def partners(store: Store) -> list[Store]:
+    """The other stores in which the same run is unfinished. Only their own word counts."""
+    plan = plan_in(store)
+    if plan is None:
+        return []
+    return [peer for peer in plan.peers if (other := plan_in(peer)) and other.run == plan.run]
+
+
+def is_made(stores: Iterable[Store]) -> bool:
+    return any(os.path.lexists(Pending(store).done) for store in stores)
+
+
+def recover(stores: Sequence[Store]) -> list[str]:
+    """Settles every unfinished run in stores that are locked, and says what it did."""
+    runs: dict[tuple[str, str], list[Store]] = {}
+    for store in stores:
+        if store.is_unfinished():
+            plan = plan_in(store)
+            runs.setdefault((plan.run, plan.command) if plan else ("", ""), []).append(store)
+    sentences = []
+    for (_, name), members in runs.items():
+        outcome = "finished" if is_made(members) else "rolled back"
+        settle(members)
+        sentences += [
+            f"An interrupted `torchdoctor {name}` in {store.home} was {outcome}."
+            if name
+            else f"What an interrupted run left in {store.folder} was cleared away."
+            for store in members
+        ]
+    return sentences
+
+
+def settle(stores: Sequence[Store]) -> None:
+    """`stores` are all those of one run."""
+    made = is_made(stores)
+    if made:
+        mark_made(stores)  # everywhere, before any store drops its mark
+    for store in stores:
+        pending = Pending(store)
+        if plan := plan_in(store):
+            (_finish if made else _roll_back)(store, plan)
+            os.unlink(pending.done if made else pending.plan)
+            sync_folder(pending.folder)
+        if os.path.lexists(pending.folder):
+            shutil.rmtree(pending.folder)
+
+
+def mark_made(stores: Sequence[Store]) -> None:
+    for pending in map(Pending, stores):
+        if os.path.lexists(pending.plan):
+            os.rename(pending.plan, pending.done)
+        sync_folder(pending.folder)
+
+
+def sync_folders(steps: Iterable[Step]) -> None:
+    for folder in sorted({os.path.dirname(step.path) for step in steps}):
+        if os.path.isdir(folder):
+            sync_folder(folder)
+
+
+def _roll_back(store: Store, plan: Plan) -> None:
+    pending = Pending(store)
+    for step in reversed(plan.steps):
+        never_swapped = os.path.lexists(pending.new(step.number))
+        if never_swapped or state_of(step.path) != step.after:
+            continue  # it is the old one, or somebody has replaced it since
+        if step.before == ABSENT:
+            os.unlink(step.path)
+        elif state_of(pending.old(step.number), step.before) == step.before:
+            os.rename(pending.old(step.number), step.path)
+        elif os.path.lexists(pending.old(step.number)) or step.after != ABSENT:
+            raise TorchDoctorError(
+                f"an interrupted run cannot be rolled back: its backup of {step.path} is damaged",
+                f"To keep the files as they are: {command('rm', '-r', pending.folder)}",
+            )
+    sync_folders(plan.steps)
+
+
+def _finish(store: Store, plan: Plan) -> None:
+    pending = Pending(store)
+    if os.path.lexists(pending.journal):
+        entries = read_journal(store, pending.journal)
+        kept = {entry.backup for entry in entries}
+        backups = store.backups(plan.run)
+        names = os.listdir(pending.backups) if os.path.lexists(pending.backups) else []
+        for name in names:
+            if f"{backups}/{name}" not in kept:
+                os.unlink(f"{pending.backups}/{name}")
+        if any(f"{backups}/{name}" in kept for name in names):
+            os.rename(pending.backups, backups)
+        for entry in read_journal(store):
+            if entry.backup and entry.backup not in kept:
+                remove(entry.backup)
+                remove_if_empty(store.backups(entry.run))
+        if entries:
+            os.rename(pending.journal, store.journal)
+        else:
+            remove(store.journal)
+    sync_folder(store.folder)
