@@ -149,6 +149,13 @@ class FileView:
             return None
         return decode_text(data)
 
+    def raw_text(self, path: str) -> str:
+        """A file as a C program reads it, with no tidying; empty if unreadable."""
+        try:
+            return os.fsdecode(self.read(path, 0, MAX_TEXT_BYTES))
+        except OSError:
+            return ""
+
     def _entry(self, real_path: str) -> Entry | int:
         planned = self._planned.get(real_path)
         if isinstance(planned, Link):

@@ -32,6 +32,7 @@ class SymbolTable:
         self._wide = layout.bits == 64
         self._record = layout.record("IBBHQQ" if self._wide else "IIIBBH")
         self._versions = versions.by_slot
+        self.has_hash_table = c.DT_GNU_HASH in tags or c.DT_HASH in tags
         self._first_hashed, count = _extent(image, relocations)
         self._table = image.at(tags.get(c.DT_SYMTAB, 0), count * self._record.size, "symbols")
 

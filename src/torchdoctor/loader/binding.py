@@ -1,0 +1,107 @@
+"""Symbol lookup: which object's definition a reference gets."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchdoctor.elf import constants as c
+from torchdoctor.elf.image import ElfError
+from torchdoctor.elf.relocations import Use
+from torchdoctor.elf.symbols import Symbol, SymbolTable
+from torchdoctor.elf.versions import Version
+from torchdoctor.loader.build import LoaderBuild
+from torchdoctor.loader.objects import LoadedObject
+
+_BINDINGS = {c.STB_GLOBAL, c.STB_WEAK, c.STB_GNU_UNIQUE}
+_TYPES = {c.STT_NOTYPE, c.STT_OBJECT, c.STT_FUNC, c.STT_COMMON, c.STT_TLS, c.STT_GNU_IFUNC}
+_FIRST_DECLARED_VERSION = 2
+
+
+class Outcome(NamedTuple):
+    reference: Symbol
+    provider: LoadedObject | None
+    stopped_at: LoadedObject | None = None  # set where the lookup itself is an error
+
+
+def scope_of(requester: LoadedObject) -> list[LoadedObject]:
+    own = [requester] if requester.elf.linkage.symbolic else []
+    return list(dict.fromkeys([*own, *(member for scope in requester.scopes for member in scope)]))
+
+
+def resolve(
+    references: Iterable[Symbol], scope: Iterable[LoadedObject], build: LoaderBuild
+) -> Iterator[Outcome]:
+    """One outcome for each reference. Whole sets of names are tried at each object."""
+    pending: dict[bytes, list[Symbol]] = {}
+    for reference in references:
+        pending.setdefault(reference.name, []).append(reference)
+    for candidate in scope:
+        if not pending:
+            return
+        try:
+            table = candidate.elf.symbols
+        except ElfError:  # reported when that object is bound
+            continue
+        names = pending.keys() & table.hashed_names
+        if build.stops_at_version_file and table.has_hash_table:
+            names |= {name for name, all_of in pending.items() if _names(all_of, candidate)}
+        for name in names:
+            for reference in pending.pop(name):
+                if outcome := _try(reference, candidate, table, build):
+                    yield outcome
+                else:
+                    pending.setdefault(name, []).append(reference)
+    for unresolved in pending.values():
+        yield from (Outcome(reference, None) for reference in unresolved)
+
+
+def definition(table: SymbolTable, name: bytes, version: Version | None) -> Symbol | None:
+    """The symbol in one object that satisfies a reference."""
+    usable = [symbol for symbol in table.hashed(name) if _is_definition(symbol)]
+    if version is not None:
+        match = next((symbol for symbol in usable if _has_version(symbol, version)), None)
+    else:
+        match = next((s for s in usable if s.versym & 0x7FFF <= _FIRST_DECLARED_VERSION), None)
+        visible = [symbol for symbol in usable if not symbol.versym & c.VERSYM_HIDDEN]
+        if match is None and len(visible) == 1:
+            match = visible[0]
+    if match and match.binding in _BINDINGS and match.visibility in (0, c.STV_PROTECTED):
+        return match
+    return None
+
+
+def is_lazy(requester: LoadedObject, reference: Symbol, build: LoaderBuild) -> bool:
+    """Whether a lazy load would put off this reference until it is first used."""
+    if requester.elf.linkage.binds_now:
+        return False
+    if build.machine == "aarch64" and reference.other & c.STO_AARCH64_VARIANT_PCS:
+        return False
+    deferred = {Use.CALL, Use.TLS_DESCRIPTOR} if build.binds_tls_descriptors_lazily else {Use.CALL}
+    return requester.elf.relocations.uses(reference.number) <= deferred
+
+
+def _try(
+    reference: Symbol, candidate: LoadedObject, table: SymbolTable, build: LoaderBuild
+) -> Outcome | None:
+    is_named = _names([reference], candidate)
+    if definition(table, reference.name, reference.version):
+        if is_named and not table.is_versioned and build.aborts_on_unversioned_provider:
+            return Outcome(reference, None, stopped_at=candidate)
+        return Outcome(reference, candidate)
+    if is_named and build.stops_at_version_file:
+        return Outcome(reference, None, stopped_at=candidate)
+    return None
+
+
+def _names(references: list[Symbol], candidate: LoadedObject) -> bool:
+    return any(r.version is not None and r.version.file in candidate.names for r in references)
+
+
+def _is_definition(symbol: Symbol) -> bool:
+    has_address = symbol.value or symbol.type == c.STT_TLS or symbol.section == c.SHN_ABS
+    return symbol.section != c.SHN_UNDEF and bool(has_address) and symbol.type in _TYPES
+
+
+def _has_version(symbol: Symbol, wanted: Version) -> bool:
+    if symbol.version is None:
+        return not (wanted.hidden or symbol.versym & c.VERSYM_HIDDEN)
+    return (symbol.version.name, symbol.version.hash) == (wanted.name, wanted.hash)

@@ -1,0 +1,177 @@
+"""A loader's settings and habits, read from its own bytes.
+
+Vendors backport features, so a marker string is trusted over the release number wherever the
+feature has one.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+
+from torchdoctor.elf.file import ElfFile, ElfStore
+from torchdoctor.elf.image import ElfError
+
+_PATH = rb"/[^\x00-\x1f/][^\x00-\x1f\x7f]*"
+_FOLDER_RUN = re.compile(rb"(?:%s/\0)+" % _PATH)
+_LIB_TOKEN = re.compile(rb"ORIGIN\0+PLATFORM\0+LIB\0+(lib[\w./-]*)\0")
+_RELEASE = re.compile(rb"release version (\d+)\.(\d+)")
+_NEWEST_RELEASE = (2, 42)
+
+
+@dataclass(frozen=True)
+class LoaderBuild:
+    path: str
+    machine: str
+    is_glibc: bool
+    is_musl: bool
+    release: tuple[int, int]
+    default_folders: tuple[str, ...]  # each ends in a slash
+    cache_file: str | None
+    preload_file: str | None
+    lib_token: str
+    has_hwcaps_folders: bool
+    has_legacy_folders: bool
+    has_legacy_cache_entries: bool
+    names_x86_platforms: bool
+    masks_cpu_features: bool
+    checks_abi_tag: bool
+    checks_p_align: bool
+    checks_file_size: bool
+    checks_isa_level: bool
+    refuses_pie: bool
+    understands_relr: bool
+    stops_at_version_file: bool
+    aborts_on_unversioned_provider: bool
+    refuses_late_executable_stack: bool
+    can_force_executable_stack: bool
+    has_tls_tunable: bool
+
+    @property
+    def release_text(self) -> str:
+        return ".".join(map(str, self.release))
+
+    @property
+    def is_debian(self) -> bool:
+        return "/" in self.lib_token  # only multiarch builds have $LIB two folders deep
+
+    @property
+    def ends_tokens_at_slash_only(self) -> bool:
+        # Red Hat backported the newer rule to the builds that also check the file's size.
+        return self.release < (2, 28) and not self.checks_file_size
+
+    @property
+    def spells_working_folder_as_dot(self) -> bool:
+        return self.release < (2, 27) and not self.checks_file_size
+
+    @property
+    def skips_relative_non_folders(self) -> bool:
+        return self.release >= (2, 39)
+
+    @property
+    def resolves_program_symlinks(self) -> bool:
+        """Whether $ORIGIN is the real folder even for a program started as `ld.so PROGRAM`."""
+        return self.release >= (2, 42)
+
+    @property
+    def binds_tls_descriptors_lazily(self) -> bool:
+        if self.machine == "aarch64":
+            return self.release < (2, 27)
+        backported = self.has_hwcaps_folders and self.release < (2, 33)
+        return self.release < (2, 34) and not backported
+
+    @property
+    def highest_abi_version(self) -> int:
+        absolute_symbols = self.release >= (2, 28)
+        return 2 + absolute_symbols if self.machine == "x86_64" else 1 + absolute_symbols
+
+
+def read_build(store: ElfStore, path: str) -> LoaderBuild:
+    """Raises OSError or ElfError if there is no readable loader at `path`."""
+    elf = store.open(path)
+    data = _mapped_bytes(elf)
+    folders = _default_folders(data)
+    token = _LIB_TOKEN.search(data)
+    return LoaderBuild(
+        path=path,
+        machine=elf.machine,
+        is_glibc=any(version.name == "GLIBC_PRIVATE" for version in elf.versions.defined),
+        is_musl=b"musl libc" in data,
+        release=_release(store, path, data, folders),
+        default_folders=folders,
+        cache_file=_file_named(b"/ld.so.cache", data),
+        preload_file=_file_named(b"/ld.so.preload", data),
+        lib_token=os.fsdecode(token.group(1)) if token else _lib_token_from(folders),
+        has_hwcaps_folders=b"glibc-hwcaps" in data,
+        has_legacy_folders=b"Legacy HWCAP" in data or b"glibc-hwcaps" not in data,
+        has_legacy_cache_entries=b"HWCAP_MASK" in data,
+        names_x86_platforms=b"haswell" in data,
+        masks_cpu_features=b"glibc.cpu.hwcaps" in data,
+        checks_abi_tag=b"ASSUME_KERNEL" in data,
+        checks_p_align=b"not properly aligned" in data,
+        checks_file_size=b"past end of file" in data,
+        checks_isa_level=b"CPU ISA level" in data,
+        refuses_pie=b"position-independent executable" in data,
+        understands_relr=b"DT_RELR" in data,
+        stops_at_version_file=b"with link time reference" in data,
+        aborts_on_unversioned_provider=b"version->filename == NULL" in data,
+        refuses_late_executable_stack=b"glibc.rtld.execstack" in data,
+        can_force_executable_stack=b"executable stack as tunable requires" in data,
+        has_tls_tunable=b"optional_static_tls" in data,
+    )
+
+
+def glibc_release(elf: ElfFile) -> tuple[int, int] | None:
+    """The release that a libc or a recent loader states. Its highest version is not that."""
+    return _stated_release(_mapped_bytes(elf))
+
+
+def _stated_release(data: bytes) -> tuple[int, int] | None:
+    match = _RELEASE.search(data)
+    return (int(match.group(1)), int(match.group(2))) if match else None
+
+
+def _mapped_bytes(elf: ElfFile) -> bytes:
+    image = elf.image
+    return b"\0".join(image.read(load.p_offset, load.p_filesz, "segments") for load in image.loads)
+
+
+def _default_folders(data: bytes) -> tuple[str, ...]:
+    runs = [_text(match.group()).split("\0")[:-1] for match in _FOLDER_RUN.finditer(data)]
+    runs = [run for run in runs if run and "/lib" in run[0]]
+    # Of two copies the shorter is right: stray bytes can run into the start of the other.
+    return tuple(min(runs, key=lambda run: (-len(run), len(run[0])), default=()))
+
+
+def _file_named(ending: bytes, data: bytes) -> str | None:
+    paths = []
+    for match in re.finditer(re.escape(ending) + b"\0", data):
+        text = data[data.rfind(0, 0, match.start()) + 1 : match.end() - 1]
+        if path := re.search(_PATH + b"$", text):
+            paths.append(_text(path.group()))
+    return min(paths, key=len, default=None)
+
+
+def _text(data: bytes) -> str:
+    """From the first slash after any bytes that are not text."""
+    clean = data.decode("utf-8", "replace").rpartition("\ufffd")[2]
+    return os.fsdecode(clean[clean.find("/") :].encode()) if "/" in clean else ""
+
+
+def _lib_token_from(folders: tuple[str, ...]) -> str:
+    parent, name = os.path.split(folders[0].rstrip("/")) if folders else ("", "lib")
+    return f"{os.path.basename(parent)}/{name}" if "-linux-" in name else name
+
+
+def _release(store: ElfStore, path: str, data: bytes, folders: tuple[str, ...]) -> tuple[int, int]:
+    if release := _stated_release(data):
+        return release
+    real_path = store.view.real(path)
+    if named := re.fullmatch(r"ld-(\d+)\.(\d+)\.so", os.path.basename(real_path)):
+        return int(named.group(1)), int(named.group(2))
+    for folder in (os.path.dirname(real_path), *folders):
+        try:
+            if release := glibc_release(store.open(os.path.join(folder, "libc.so.6"))):
+                return release
+        except (OSError, ElfError):
+            continue
+    return _NEWEST_RELEASE

@@ -1,0 +1,102 @@
+"""The link map: what is loaded, and the record of how each request was answered."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchdoctor.core.filesystem import File
+from torchdoctor.elf.file import ElfFile
+from torchdoctor.loader.defects import Defect
+
+Via = Literal[
+    "program", "interpreter", "path", "rpath", "ld_library_path", "runpath", "cache", "default"
+]
+RequestKind = Literal["needed", "filter", "auxiliary", "preload", "dlopen"]
+Reuse = Literal["name", "soname", "inode"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Somewhere that the loader looks."""
+
+    via: Via
+    folder: str = ""  # ends in a slash, unless it is the working folder or there is none
+    entry: str = ""  # as written, before tokens were expanded
+    owner: "LoadedObject | None" = None  # whose RPATH or RUNPATH this is
+
+
+@dataclass(frozen=True)
+class Attempt:
+    place: Place
+    path: str
+    defect: Defect | None  # None where the file was accepted
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    requester: "LoadedObject"
+    name: str
+    kind: RequestKind
+    attempts: tuple[Attempt, ...]
+    found: "LoadedObject | None"
+    reused: Reuse | None = None
+
+
+@dataclass(eq=False)
+class LoadedObject:
+    path: str  # as the loader opened it, untidied
+    name: str  # as it was first asked for
+    place: Place
+    file: File
+    elf: ElfFile
+    origin: str
+    parent: "LoadedObject | None" = None  # whose RPATH it inherits
+    names: set[str] = field(default_factory=set)
+    lookups: list[Lookup] = field(default_factory=list)
+    scopes: list[list["LoadedObject"]] = field(default_factory=list)  # where its symbols bind
+    providers: dict[int, "LoadedObject"] = field(default_factory=dict)  # by symbol number
+
+    def __repr__(self) -> str:
+        return f"<{self.path}>"
+
+    @property
+    def file_name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def dependencies(self) -> list["LoadedObject"]:
+        return [lookup.found for lookup in self.lookups if lookup.found]
+
+    def lineage(self) -> Iterator["LoadedObject"]:
+        """Itself, its parent, and so on upwards."""
+        current: LoadedObject | None = self
+        while current:
+            yield current
+            current = current.parent
+
+    def closure(self) -> list["LoadedObject"]:
+        """Itself and all that it depends on, breadth first."""
+        order, seen = [self], {self}
+        for member in order:
+            for dependency in member.dependencies:
+                if dependency not in seen:
+                    seen.add(dependency)
+                    order.append(dependency)
+        return order
+
+
+def dependencies_first(objects: list[LoadedObject]) -> list[LoadedObject]:
+    """The order in which the loader relocates them."""
+    waiting, order = set(objects), []
+    for start in reversed(objects):
+        stack = [(start, iter(start.dependencies))] if start in waiting else []
+        waiting.discard(start)
+        while stack:
+            child = next((child for child in stack[-1][1] if child in waiting), None)
+            if child is None:
+                order.append(stack.pop()[0])
+            else:
+                waiting.remove(child)
+                stack.append((child, iter(child.dependencies)))
+    return order

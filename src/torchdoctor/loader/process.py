@@ -1,0 +1,172 @@
+"""A modelled process: started once, then given one dlopen at a time."""
+
+import enum
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchdoctor.elf.image import ElfError
+from torchdoctor.elf.notes import x86_level
+from torchdoctor.loader import defects
+from torchdoctor.loader.faults import (
+    AddressSpace,
+    BadFile,
+    CpuLevel,
+    ExecutableStack,
+    Fault,
+    UnboundSymbol,
+)
+from torchdoctor.loader.linkmap import LinkMap
+from torchdoctor.loader.objects import LoadedObject, Lookup, dependencies_first
+from torchdoctor.loader.relocation import Relocator
+from torchdoctor.loader.settings import Settings
+from torchdoctor.loader.tls import area_at_startup
+from torchdoctor.loader.versions import check_versions
+
+_STACK_FORBIDDEN, _STACK_ALLOWED, _STACK_FORCED = 0, 1, 2  # glibc.rtld.execstack
+
+
+class Mode(enum.Flag):
+    NOW = 0
+    LAZY = enum.auto()
+    GLOBAL = enum.auto()
+    DEEPBIND = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """One start-up or dlopen. After a failure, `objects` are those that it would have added."""
+
+    requests: tuple[Lookup, ...]  # the dlopen, or the preloads of a start-up
+    objects: tuple[LoadedObject, ...]
+    faults: tuple[Fault, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not any(fault.fatal for fault in self.faults)
+
+
+class Process:
+    def __init__(
+        self, settings: Settings, program: LoadedObject, loader: LoadedObject, lazy: bool
+    ) -> None:
+        self.settings = settings
+        self.program = program
+        self._map = LinkMap(settings, program, loader)
+        self.search = self._map.search
+        self.relocator = Relocator(settings.build, self._map.named)
+        self._global_scope: list[LoadedObject] = []
+        self._stack_policy = settings.tunable("glibc.rtld.execstack", _STACK_ALLOWED)
+        self.startup = self._start(lazy)
+        self._tls = area_at_startup(self.objects, settings)
+
+    @property
+    def objects(self) -> list[LoadedObject]:
+        """Every mapped file, in the order of the loader's own list."""
+        return self._map.objects
+
+    def dlopen(
+        self,
+        name: str,
+        mode: Mode = Mode.NOW,
+        caller: LoadedObject | None = None,
+        *,
+        keep_failed: bool = False,
+    ) -> Load:
+        """A failed call is rolled back, unless `keep_failed`, which lets later ones be checked."""
+        before, tls_before = list(self.objects), self._tls.copy()
+        faults: list[Fault] = []
+        lookup = self._map.request(caller or self.program, name, "dlopen", faults)
+        local_scope = self._map.walk([lookup.found] if lookup.found else [], faults)
+        old = set(before)
+        added = [loaded for loaded in self.objects if loaded not in old]
+        for loaded in added:
+            scopes = [self._global_scope, local_scope]
+            loaded.scopes = scopes[::-1] if Mode.DEEPBIND in mode else scopes
+        faults += self._stack_faults(added)
+        faults += self._link(added, Mode.LAZY in mode)
+        load = Load((lookup,), tuple(added), tuple(faults))
+        if not load.ok and not keep_failed:
+            self._map.restore(before)
+            self._tls = tls_before
+            return load
+        for loaded in old.intersection(local_scope):
+            loaded.scopes = [*loaded.scopes, local_scope]
+        if Mode.GLOBAL in mode:
+            published = set(self._global_scope)
+            self._global_scope += [loaded for loaded in local_scope if loaded not in published]
+        return load
+
+    def lasting(self, load: Load) -> list[Fault]:
+        """A load's faults, without the lazy references that later loads have satisfied."""
+        return [
+            fault
+            for fault in load.faults
+            if fault.fatal
+            or not isinstance(fault, UnboundSymbol)
+            or self.relocator.still_unbound(fault)
+        ]
+
+    def _start(self, lazy: bool) -> Load:
+        faults: list[Fault] = []
+        preloads = [self._map.request(self.program, n, "preload", faults) for n in self._preloads()]
+        roots = [self.program, *(p.found for p in preloads if p.found and not p.reused)]
+        self._global_scope += self._map.walk(roots, faults)
+        # The loader takes its place in the list where it was first needed, if it was.
+        self._map.restore(self._global_scope)
+        for loaded in self.objects:
+            loaded.scopes = [self._global_scope]
+        faults += self._stack_faults(self.objects)
+        faults += self._link(self.objects, lazy)
+        self._map.started = True
+        return Load(tuple(preloads), tuple(self.objects), tuple(faults))
+
+    def _preloads(self) -> list[str]:
+        settings = self.settings
+        names = re.split("[ :]", settings.env.get("LD_PRELOAD", ""))
+        if settings.secure:
+            names = [name for name in names if "/" not in name]
+        text = settings.system.store.view.raw_text(settings.build.preload_file or "")
+        return list(filter(None, names + re.split("[ \t\n:]", re.sub("#.*", "", text))))
+
+    def _link(self, added: list[LoadedObject], lazy: bool) -> Iterator[Fault]:
+        build = self.settings.build
+        yield from self._address_space_faults(added)
+        for loaded in added:
+            yield from check_versions(loaded, self._map.named, build)
+            level = x86_level(loaded.elf.image) if build.checks_isa_level else 0
+            if self.settings.is_native and level > self.settings.cpu.x86_level:
+                yield CpuLevel(loaded, level, self.settings.cpu.x86_level)
+        for loaded in dependencies_first(added):
+            try:
+                yield from self.relocator.relocate(loaded, lazy and not self.settings.binds_now)
+                if self._map.started:
+                    yield from self._tls.admit(loaded)
+            except ElfError as error:
+                yield BadFile(loaded.path, defects.fatal(defects.Kind.DAMAGED, str(error)))
+
+    def _stack_faults(self, added: list[LoadedObject]) -> list[Fault]:
+        build = self.settings.build
+        if not build.refuses_late_executable_stack:
+            return []
+        if self._stack_policy != _STACK_FORBIDDEN:
+            is_forced = self._stack_policy == _STACK_FORCED and build.can_force_executable_stack
+            if is_forced or not self._map.started or _wanting_stack(self.startup.objects):
+                return []
+        return [ExecutableStack(loaded) for loaded in _wanting_stack(tuple(added))]
+
+    def _address_space_faults(self, added: list[LoadedObject]) -> Iterator[Fault]:
+        limit = self.settings.system.node.address_space_limit
+        if limit is not None and added:
+            total = sum(map(_span, self.objects))
+            if total > limit:
+                yield AddressSpace(max(self.objects, key=_span), total, limit)
+
+
+def _wanting_stack(objects: tuple[LoadedObject, ...]) -> list[LoadedObject]:
+    return [loaded for loaded in objects if loaded.elf.linkage.wants_executable_stack]
+
+
+def _span(loaded: LoadedObject) -> int:
+    loads = loaded.elf.image.loads
+    return max(s.p_vaddr + s.p_memsz for s in loads) - min(s.p_vaddr for s in loads) if loads else 0

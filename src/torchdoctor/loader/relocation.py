@@ -1,0 +1,64 @@
+"""Binds every reference of a newly loaded object, and keeps the failures that are causes."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from torchdoctor.elf import constants as c
+from torchdoctor.elf.relocations import Use
+from torchdoctor.loader.binding import Outcome, is_lazy, resolve, scope_of
+from torchdoctor.loader.build import LoaderBuild
+from torchdoctor.loader.faults import UnboundSymbol
+from torchdoctor.loader.objects import LoadedObject
+
+
+class Relocator:
+    def __init__(self, build: LoaderBuild, named: Callable[[str], LoadedObject | None]) -> None:
+        self._build = build
+        self._named = named
+        self.checked = 0
+        self.undecided = 0  # references that a library which did not load may have satisfied
+
+    def relocate(self, requester: LoadedObject, lazy: bool) -> Iterator[UnboundSymbol]:
+        symbols, scope = requester.elf.symbols, scope_of(requester)
+        outcomes = resolve(symbols.undefined, scope, self._build)
+        if requester.place.via == "program":
+            copies = [symbols[number] for number in requester.elf.relocations.symbols(Use.COPY)]
+            others = [member for member in scope if member is not requester]
+            outcomes = chain(outcomes, resolve(copies, others, self._build))
+        failures = []
+        for outcome in outcomes:
+            self.checked += 1
+            if outcome.provider:
+                requester.providers[outcome.reference.number] = outcome.provider
+            elif outcome.stopped_at or outcome.reference.binding != c.STB_WEAK:
+                failures.append(outcome)
+        if failures:
+            yield from self._faults(requester, sorted(failures, key=lambda f: f.reference), lazy)
+
+    def still_unbound(self, fault: UnboundSymbol) -> bool:
+        """A lazy reference is looked up at its first call, in scopes that may have grown."""
+        (outcome,) = resolve([fault.symbol], scope_of(fault.requester), self._build)
+        return outcome.provider is None
+
+    def _faults(
+        self, requester: LoadedObject, failures: list[Outcome], lazy: bool
+    ) -> Iterator[UnboundSymbol]:
+        has_gap = any(
+            not lookup.found and lookup.kind != "auxiliary"
+            for member in requester.closure()
+            for lookup in member.lookups
+        )
+        for reference, _, stopped_at in failures:
+            if not requester.elf.relocations.uses(reference.number):
+                continue
+            version = reference.version
+            provider = self._named(version.file) if version and version.file else None
+            if provider is None and (has_gap or (version and version.file)):
+                self.undecided += 1
+                continue
+            if provider and version and not version.flags & c.VER_FLG_WEAK:
+                versions = provider.elf.versions
+                if versions.defined and not versions.defines(version):
+                    continue  # the missing version is the cause, and has been reported
+            is_deferred = lazy and is_lazy(requester, reference, self._build)
+            yield UnboundSymbol(requester, reference, provider, stopped_at, fatal=not is_deferred)

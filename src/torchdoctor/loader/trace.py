@@ -1,0 +1,89 @@
+"""Looks back over a process: who asked for a library or symbol, and what won."""
+
+import os
+from dataclasses import dataclass
+
+from torchdoctor.elf import constants as c
+from torchdoctor.elf.image import ElfError
+from torchdoctor.elf.relocations import Use
+from torchdoctor.elf.symbols import Symbol
+from torchdoctor.loader.binding import definition, resolve, scope_of
+from torchdoctor.loader.defects import Kind
+from torchdoctor.loader.objects import Attempt, LoadedObject, Lookup, dependencies_first
+from torchdoctor.loader.process import Load, Process
+
+
+@dataclass(frozen=True)
+class Binding:
+    requester: LoadedObject
+    reference: Symbol
+    provider: LoadedObject | None
+    losers: tuple[tuple[LoadedObject, str], ...]  # other definitions, and why each lost
+
+
+def passed_over(process: Process, lookup: Lookup) -> list[Attempt]:
+    """The copies further along the search path, which the lookup never reached."""
+    view = process.settings.system.store.view
+    seen = {file.identity for attempt in lookup.attempts if (file := view.find(attempt.path))}
+    seen |= {lookup.found.file.identity} if lookup.found else set()
+    copies = []
+    for attempt in process.search.attempts(lookup.requester, lookup.name):
+        is_there = attempt.defect is None or attempt.defect.kind is not Kind.ABSENT
+        file = view.find(attempt.path) if is_there else None
+        if file and file.identity not in seen:
+            seen.add(file.identity)
+            copies.append(attempt)
+    return copies
+
+
+def bindings(process: Process, loads: list[Load], name: str) -> list[Binding]:
+    """Every use of a symbol, in the order in which the loader binds them."""
+    wanted = os.fsencode(name)
+    everything = [loaded for load in loads for loaded in load.objects]
+    definers = [loaded for loaded in everything if definitions(loaded, wanted)]
+    unique: LoadedObject | None = None
+    result = []
+    for requester in (r for load in loads for r in dependencies_first(list(load.objects))):
+        for reference in _entries(requester, wanted):
+            uses = requester.elf.relocations.uses(reference.number)
+            if not uses:
+                continue
+            scope = [m for m in scope_of(requester) if m is not requester or Use.COPY not in uses]
+            provider = _provider(process, requester, reference, scope)
+            if provider and definitions(provider, wanted)[0].binding == c.STB_GNU_UNIQUE:
+                provider = unique = unique or provider
+            others = [loaded for loaded in definers if loaded is not provider]
+            losers = tuple((other, _why_lost(other, reference, scope)) for other in others)
+            result.append(Binding(requester, reference, provider, losers))
+    return result
+
+
+def definitions(loaded: LoadedObject, name: bytes) -> list[Symbol]:
+    return [symbol for symbol in _entries(loaded, name) if symbol.section != c.SHN_UNDEF]
+
+
+def _entries(loaded: LoadedObject, name: bytes) -> list[Symbol]:
+    try:
+        return loaded.elf.symbols.named(name)
+    except ElfError:
+        return []
+
+
+def _provider(
+    process: Process, requester: LoadedObject, reference: Symbol, scope: list[LoadedObject]
+) -> LoadedObject | None:
+    if reference.number in requester.providers:
+        return requester.providers[reference.number]
+    if reference.visibility and reference.section != c.SHN_UNDEF:
+        return requester
+    (outcome,) = resolve([reference], scope, process.settings.build)
+    return outcome.provider
+
+
+def _why_lost(other: LoadedObject, reference: Symbol, scope: list[LoadedObject]) -> str:
+    if other not in scope:
+        return "is not in this library's scope"
+    if definition(other.elf.symbols, reference.name, reference.version):
+        return "comes later in the lookup order"
+    versions = [s.version.name for s in definitions(other, reference.name) if s.version]
+    return f"has only version {', '.join(versions)}" if versions else "does not export it"
