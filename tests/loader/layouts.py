@@ -37,9 +37,8 @@ class Layout:
             lab.link(name, target)
         for name in NAMES:
             for folder in self.random.sample(FOLDERS, self.random.choice([1, 2, 2, 3])):
-                if self.sometimes(0.1):
-                    folder += "/" + self.random.choice(SUBFOLDERS)
-                self.candidate(name, f"{folder}/lib{name}.so")
+                below = "/" + self.random.choice(SUBFOLDERS) if self.sometimes(0.1) else ""
+                self.candidate(name, f"{folder}{below}/lib{name}.so")
         if lab.root:
             self.system_files()
         needs = [f"lib{name}.so" for name in NAMES if self.sometimes(0.06)]
