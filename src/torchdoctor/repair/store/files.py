@@ -56,5 +56,8 @@ def remove(path: str) -> None:
 
 
 def remove_if_empty(folder: str) -> None:
-    with suppress(OSError):
+    try:
         os.rmdir(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+            raise

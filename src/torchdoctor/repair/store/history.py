@@ -71,12 +71,14 @@ def backup_bytes(entries: Iterable[Entry]) -> int:
 
 def _follow(path: str, now: State, entries: list[Entry], outdated: list[Entry]) -> Trace:
     # By content, not by time: the clocks of two nodes need not agree.
-    rest, chain, state = [entry for entry in entries if entry not in outdated], [], now
+    # A hash proves that a file is ours. That a name is still free, or a link, proves nothing.
+    doubtful = [entry for entry in outdated if entry.step.after.kind != "file"]
+    rest, chain, state = [entry for entry in entries if entry not in doubtful], [], now
     while entry := next((e for e in rest if e.step.after == state), None):
         rest.remove(entry)
         chain.append(entry)
         state = entry.step.before
-    rest += outdated
+    rest += doubtful
     known, reverted = {now, *(entry.step.before for entry in chain)}, []
     while entry := next((e for e in rest if e.step.before in known), None):
         rest.remove(entry)

@@ -45,11 +45,14 @@ class Store:
         return os.path.normpath(os.path.join(self.home, path))
 
     def exists(self) -> bool:
-        """False also for one that a stranger planted in a folder like /tmp."""
         try:
-            info, home = os.lstat(self.folder), os.stat(self.home)
+            return self.is_sound(os.lstat(self.folder))
         except OSError:
             return False
+
+    def is_sound(self, info: os.stat_result) -> bool:
+        """Not a symlink, nor a store that a stranger planted in a folder like /tmp."""
+        home = os.stat(self.home)
         trusted = not home.st_mode & stat.S_ISVTX or info.st_uid in (0, os.geteuid(), home.st_uid)
         return trusted and stat.S_ISDIR(info.st_mode)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.repair.store.files import remove, remove_if_empty, write_new
+from torchdoctor.repair.store.files import remove, write_new
 from torchdoctor.repair.store.layout import Store, listdir, require_plain_folder
 from torchdoctor.repair.store.metadata import share_like
 
@@ -36,7 +36,7 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         require_plain_folder(self._store.lease)
-        seen, since = None, time.monotonic()
+        seen, since, pause = None, time.monotonic(), 0.01
         while not self._try():
             self._on_wait()
             holders = self._holders()
@@ -45,7 +45,11 @@ class Lease:
             elif time.monotonic() - since > self._patience:
                 for token in holders:
                     remove(token)
-            time.sleep(min(1.0, self._patience / 10))
+            pause = min(pause * 1.5, self._patience / 30)
+            time.sleep(pause)
+        for name in listdir(self._store.folder):  # offers of killed runs; a live one offers again
+            if name.startswith("lease-"):
+                shutil.rmtree(f"{self._store.folder}/{name}", ignore_errors=True)
         self._heart.start()
         return self
 
@@ -54,7 +58,7 @@ class Lease:
         self._heart.join()
         with suppress(OSError):
             os.unlink(self._token)
-        remove_if_empty(self._store.lease)
+            os.rmdir(self._store.lease)
 
     def confirm(self) -> None:
         try:

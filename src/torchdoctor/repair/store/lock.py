@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.text import command
-from torchdoctor.repair.store.files import remove_if_empty
 from torchdoctor.repair.store.layout import Store
 from torchdoctor.repair.store.lease import Lease
 from torchdoctor.repair.store.metadata import share_like
@@ -28,7 +27,7 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 def locked(store: Store, on_wait: Callable[[], None]) -> Iterator[Callable[[], None]]:
     """Yields a call that raises if the lock has been lost. Leaves no empty store behind."""
     with ExitStack() as stack:
-        stack.callback(remove_if_empty, store.folder)
+        stack.callback(_leave, store)
         use_lease = locks_are_node_local(store.home, _mount_table())
         while True:
             try:
@@ -74,13 +73,18 @@ def _create(store: Store) -> None:
     try:
         os.mkdir(store.folder)
     except FileExistsError:
-        if not store.exists() and os.lstat(store.folder) and not store.exists():
+        if not store.is_sound(os.lstat(store.folder)):
             raise TorchDoctorError(
                 f"{store.folder} is in the way: it is not a folder, or is another user's",
                 f"Move it away, or work on a copy elsewhere: {command('ls', '-ld', store.folder)}",
             ) from None
     else:
         share_like(store.home, store.folder)
+
+
+def _leave(store: Store) -> None:
+    with suppress(OSError):  # it holds backups, or the lock of the next run
+        os.rmdir(store.folder)
 
 
 def _take(store: Store, on_wait: Callable[[], None]) -> int | None:

@@ -24,18 +24,23 @@ _NOT_ALLOWED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP)
 
 
 def copy_metadata(source: str, destination: str) -> None:
-    """Follows a symlink at `source`. `destination` is a file that we have just made."""
-    wanted = os.stat(source)
+    """`destination` is a file that we have just made.
+
+    For a symlink, the owner is the link's and the rest is its target's, less any privileges.
+    """
+    wanted, mode = os.lstat(source), stat.S_IMODE(os.stat(source).st_mode)
+    if stat.S_ISLNK(wanted.st_mode):
+        mode &= 0o777
     descriptor = os.open(destination, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         # In this order: chown clears set-id bits and capabilities, and user.* needs write access.
         _copy_owner(source, wanted, descriptor)
         _copy_attributes(source, descriptor)
-        if os.fstat(descriptor).st_mode != wanted.st_mode:
-            os.fchmod(descriptor, stat.S_IMODE(wanted.st_mode))
-        if os.fstat(descriptor).st_mode != wanted.st_mode:
+        if stat.S_IMODE(os.fstat(descriptor).st_mode) != mode:
+            os.fchmod(descriptor, mode)
+        if stat.S_IMODE(os.fstat(descriptor).st_mode) != mode:  # chmod drops set-gid silently
             raise TorchDoctorError(
-                f"a copy of {source} cannot be given its mode, {stat.S_IMODE(wanted.st_mode):o}",
+                f"a copy of {source} cannot be given its mode, {mode:o}",
                 "Run the command as a member of the file's group.",
             )
         os.fsync(descriptor)
@@ -77,6 +82,8 @@ def _copy_owner(source: str, wanted: os.stat_result, descriptor: int) -> None:
 
 def _copy_attributes(source: str, descriptor: int) -> None:
     wanted, have = _attributes(source), _attributes(descriptor)
+    if os.path.islink(source):
+        wanted.pop("security.capability", None)
     for name in sorted(wanted.keys() | have.keys(), reverse=True):  # user.* before any ACL
         try:
             if name not in wanted:

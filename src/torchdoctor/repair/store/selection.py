@@ -35,7 +35,8 @@ def scope_of(path: str, *, deep: bool) -> Scope:
         paths.update(map(os.path.realpath, glob.glob(f"{glob.escape(real)}/{pattern}/")))
     stores = set[Store]()
     for place in paths:
-        stores.update(stores_above(place if _is_folder(place) else os.path.dirname(place)))
+        above = stores_above(place if _is_folder(place) else os.path.dirname(place))
+        stores.update(s for s in above if s.home == place or os.access(s.folder, os.R_OK))
         covered = deep and place != real and is_inside(place, real)
         if _is_folder(place) and not covered:
             stores.update(_stores_below(place, deep))

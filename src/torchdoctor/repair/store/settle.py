@@ -80,10 +80,12 @@ def settle(stores: Sequence[Store]) -> None:
     made = is_made(stores)
     if made:
         mark_made(stores)  # everywhere, before any store drops its mark
-    for store in stores:
+    plans = {store: plan for store in stores if (plan := plan_in(store))}
+    for store, plan in plans.items():
+        (_finish if made else _roll_back)(store, plan)
+    for store in stores:  # only now: a store's plan is how it leads to the others
         pending = Pending(store)
-        if plan := plan_in(store):
-            (_finish if made else _roll_back)(store, plan)
+        if store in plans:
             os.unlink(pending.done if made else pending.plan)
             sync_folder(pending.folder)
         if os.path.lexists(pending.folder):

@@ -39,7 +39,7 @@ def undo(paths: Sequence[str], *, forget: bool = False, nearby: Sequence[str] = 
         scopes = {path: scope_of(path, deep=False) for path in nearby}
         scopes |= {path: scope_of(path, deep=True) for path in paths}
         for path in paths:
-            # A file that was moved aside is a fair thing to name.
+            # One may well name a file that was moved aside, or an uninstalled package.
             if not os.path.lexists(path) and not _is_known(scopes[path]):
                 raise TorchDoctorError(f"{path} does not exist")
         stores = _concerned(list(scopes.values()))
@@ -53,13 +53,16 @@ def undo(paths: Sequence[str], *, forget: bool = False, nearby: Sequence[str] = 
 
 
 def _choose(scopes: Sequence[Scope]) -> tuple[Journals, list[Entry]]:
-    journals = history.load(store for scope in scopes for store in scope.stores)
-    entries = [entry for own in journals.values() for entry in own]
-    return journals, list(dict.fromkeys(e for scope in scopes for e in select(scope, entries)))
+    journals: dict[Store, list[Entry]] = {}
+    chosen = []
+    for scope in scopes:
+        journals |= (seen := history.load(scope.stores))
+        chosen += select(scope, [entry for own in seen.values() for entry in own])
+    return journals, list(dict.fromkeys(chosen))
 
 
 def _is_known(scope: Scope) -> bool:
-    named = any(entry.step.path in scope.paths for entry in _choose([scope])[1])
+    named = any(is_inside(e.step.path, p) for e in _choose([scope])[1] for p in scope.paths)
     return named or any(store.is_unfinished() for store in scope.stores)
 
 
@@ -127,7 +130,6 @@ def _refuse_changed(traces: Sequence[Trace]) -> None:
     else:
         cause = f"{count(len(changed), 'file')} changed after torchdoctor wrote there: {names}"
     roots = sorted({entry.root for past in changed for entry in past.lost})
-    roots = [root if os.path.isdir(root) else changed[0].path for root in roots]
     backups = [
         f"{e.backup} is the original of {t.path}" for t in changed for e in t.lost if e.backup
     ]
