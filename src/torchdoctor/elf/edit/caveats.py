@@ -3,16 +3,22 @@
 from collections.abc import Iterator
 
 from torchdoctor.core import text
+from torchdoctor.elf import constants as c
+from torchdoctor.elf.edit.headers import edited_sections
+from torchdoctor.elf.edit.sections import SHF_ALLOC
 from torchdoctor.elf.edit.space import CHEAP_HOLE, Room
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind
+from torchdoctor.elf.image import Segment
 
 DO_NOT_STRIP = "Do not run strip on this file afterwards: it may not survive, because {}."
 
 
-def caveats_of(survey: Survey, room: Room | None, size: int) -> Iterator[str]:
+def caveats_of(
+    survey: Survey, room: Room | None, segments: list[Segment], size: int
+) -> Iterator[str]:
     image = survey.image
-    if reason := _strip_hazard(survey, room):
+    if reason := _strip_hazard(survey, room, segments):
         yield DO_NOT_STRIP.format(reason)
     if size > image.size and survey.trailer:
         yield (
@@ -23,9 +29,10 @@ def caveats_of(survey: Survey, room: Room | None, size: int) -> Iterator[str]:
         yield f"The file grows by {text.size(hole)} of padding, left as a hole where possible."
 
 
-def _strip_hazard(survey: Survey, room: Room | None) -> str | None:
+def _strip_hazard(survey: Survey, room: Room | None, segments: list[Segment]) -> str | None:
     header = survey.image.header
-    if not any(section.is_mapped for section in survey.sections):
+    sections = [s for s in edited_sections(survey, room) if s.sh_flags & SHF_ALLOC and s.sh_size]
+    if not sections:
         return "it has no section headers"
     moves_headers = room and survey.table(Kind.HEADERS) in room.places
     if moves_headers or header.e_phoff != header.e_ehsize:
@@ -34,4 +41,15 @@ def _strip_hazard(survey: Survey, room: Room | None) -> str | None:
         is_needed = table.kind in (Kind.DYNAMIC, Kind.INTERPRETER, Kind.STRINGS)
         if is_needed and not any(map(table.has_section, survey.sections)):
             return "its section headers were already out of date"
+    # patchelf leaves both of these. GNU strip breaks on the first, llvm-strip on the second.
+    for number, load in enumerate(segments):
+        if load.p_type != c.PT_LOAD or not load.p_offset:
+            continue
+        if not any(load.p_vaddr <= s.sh_addr < load.p_vaddr + load.p_memsz for s in sections):
+            return "one of its segments holds no section"
+        if load.p_filesz and any(
+            other.p_offset == load.p_offset and other.p_align < load.p_align
+            for other in segments[:number]
+        ):
+            return "two of its segments start at the same byte"
     return None

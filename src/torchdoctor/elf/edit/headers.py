@@ -1,7 +1,5 @@
 """The program and section headers after tables have been given new places."""
 
-from collections.abc import Iterator
-
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.sections import Section
 from torchdoctor.elf.edit.space import Room
@@ -33,11 +31,8 @@ def edited_segments(
     return segments
 
 
-def edited_sections(survey: Survey, room: Room) -> Iterator[tuple[int, Section]]:
-    """The section headers that change, each with its index."""
-    for number, section in enumerate(survey.sections):
-        if (placed := _placed_section(section, room)) != section:
-            yield number, placed
+def edited_sections(survey: Survey, room: Room | None) -> list[Section]:
+    return [_placed_section(section, room) if room else section for section in survey.sections]
 
 
 def _placed_segment(segment: Segment, room: Room) -> Segment:
@@ -49,7 +44,7 @@ def _placed_segment(segment: Segment, room: Room) -> Segment:
             return segment._replace(
                 p_offset=offset, p_vaddr=address, p_paddr=address, p_filesz=size, p_memsz=size
             )
-    return segment._replace(p_offset=carried(room, segment.p_offset, segment.p_filesz))
+    return segment
 
 
 def _placed_section(section: Section, room: Room) -> Section:
@@ -57,18 +52,10 @@ def _placed_section(section: Section, room: Room) -> Section:
         if table.has_section(section):
             offset, address, size = _part(table, place, section.sh_offset, section.sh_size)
             return section._replace(sh_offset=offset, sh_addr=address, sh_size=size)
-    return section._replace(sh_offset=carried(room, section.sh_offset, section.file_size))
+    return section
 
 
 def _part(table: Table, place: Place, offset: int, size: int) -> tuple[int, int, int]:
     inside = offset - table.offset
     size = size if table.kind is Kind.NOTES else place.size
     return place.offset + inside, place.address + inside, size
-
-
-def carried(room: Room, offset: int, size: int) -> int:
-    """An offset after the segment that holds it has been copied to the end of the file."""
-    old = room.replaces
-    if old and size and old.p_offset <= offset < old.p_offset + old.p_filesz:
-        return offset - old.p_offset + room.load.p_offset
-    return offset

@@ -8,7 +8,7 @@ from torchdoctor.core.changes import ElfEdit
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.caveats import caveats_of
 from torchdoctor.elf.edit.dynamic import Dynamic, edited_dynamic
-from torchdoctor.elf.edit.headers import carried, edited_sections, edited_segments
+from torchdoctor.elf.edit.headers import edited_sections, edited_segments
 from torchdoctor.elf.edit.patch import Patch, UnsupportedLayout
 from torchdoctor.elf.edit.request import check_request
 from torchdoctor.elf.edit.sections import SECTION_SIZE, section_record
@@ -46,7 +46,7 @@ def plan_patch(image: ElfImage, edit: ElfEdit) -> Patch:
     if size > image.size and survey.trailer:
         writes.append((size, _trailer(survey)))
         size += len(survey.trailer)
-    return Patch(tuple(writes), size, (*slots.caveats, *caveats_of(survey, room, size)))
+    return Patch(tuple(writes), size, (*slots.caveats, *caveats_of(survey, room, segments, size)))
 
 
 def _check_supported(elf: ElfFile) -> None:
@@ -125,9 +125,7 @@ def _writes(
     headers = survey.table(Kind.HEADERS)
 
     def offset_of(table: Table) -> int:
-        if table in places:
-            return places[table].offset
-        return carried(room, table.offset, table.size) if room else table.offset
+        return places[table].offset if table in places else table.offset
 
     contents = {headers: b"".join(layout.segment.pack(*s) for s in segments), **contents}
     addresses = {table.tag: place.address for table, place in places.items() if table.tag}
@@ -139,8 +137,9 @@ def _writes(
         contents[table] = packed.ljust(size, b"\0")
 
     if room:
-        yield from _prepared(survey, room)
-        for number, section in edited_sections(survey, room):
+        yield room.load.p_offset + room.kept, bytes(room.load.p_filesz - room.kept)
+    for number, section in enumerate(edited_sections(survey, room)):
+        if section != survey.sections[number]:
             yield image.header.e_shoff + number * SECTION_SIZE, section_record(image).pack(*section)
     for table in places.keys() - contents.keys():
         yield offset_of(table), image.read(table.offset, table.size, "tables")
@@ -151,14 +150,6 @@ def _writes(
     if not survey.sections:  # a table that was cut off must not seem to be back in a longer file
         header = header._replace(e_shoff=0, e_shnum=0, e_shstrndx=0)
     yield 0, layout.header.pack(*header)
-
-
-def _prepared(survey: Survey, room: Room) -> Iterator[tuple[int, bytes]]:
-    """Copies a segment that moves in the file, and blanks the part that is laid out afresh."""
-    old = room.replaces
-    if old and old.p_offset != room.load.p_offset:
-        yield room.load.p_offset, survey.image.read(old.p_offset, old.p_filesz, "last segment")
-    yield room.load.p_offset + room.kept, bytes(room.load.p_filesz - room.kept)
 
 
 def _trailer(survey: Survey) -> bytes:

@@ -13,7 +13,6 @@ from torchdoctor.elf.notes import align_up
 
 CHEAP_HOLE = 1 << 20
 MAX_HOLE = 256 << 20
-_MAX_COPIED_SEGMENT = 32 << 20
 _GROWING_KINDS = (Kind.HEADERS, Kind.DYNAMIC, Kind.INTERPRETER, Kind.STRINGS)
 
 Sizes = Mapping[Table, int]
@@ -21,7 +20,7 @@ Sizes = Mapping[Table, int]
 
 @dataclass(frozen=True)
 class Room:
-    """`load` is a new segment, or takes the place of `replaces` at the same address."""
+    """`load` is a new segment, or takes over the program header of `replaces`."""
 
     load: Segment
     replaces: Segment | None
@@ -30,17 +29,18 @@ class Room:
 
 
 def existing_room(survey: Survey, sizes: Sizes) -> Room | None:
-    """Room at the end of a segment: in the padding after it, or at the end of the file."""
-    loads = survey.image.loads
-    # A segment that an earlier edit added comes first; then the others, read-only before code.
-    order = sorted(loads, key=lambda load: (not survey.holds_only_tables(load), load.p_flags & 3))
-    for load in order:
+    """Room that takes no program header: at the end of a segment, in padding or past the file."""
+    added = survey.added_segment
+    for load in [added] if added else survey.image.loads:
         if _may_grow(survey, load, sizes) and (room := _grown(survey, load, sizes)):
             return room
+    if added:  # hemmed in, as when strip has put the section headers after it
+        carried = {table: table.size for table in survey.tables_in(added)}
+        return new_room(survey, carried | dict(sizes), added)
     return None
 
 
-def new_room(survey: Survey, sizes: Sizes) -> Room:
+def new_room(survey: Survey, sizes: Sizes, replaces: Segment | None = None) -> Room:
     """A segment at the end of the file, on a page above all the others."""
     image, page = survey.image, survey.page
     lowest = align_up(max(load.p_vaddr + load.p_memsz for load in image.loads), page)
@@ -64,7 +64,7 @@ def new_room(survey: Survey, sizes: Sizes) -> Room:
 
     flags = c.PF_R | (c.PF_W if _has(sizes, Kind.DYNAMIC) else 0)
     empty = Segment(c.PT_LOAD, flags, offset, address, address, 0, 0, page)
-    return _filled(empty, None, 0, sizes)
+    return _filled(empty, replaces, 0, sizes)
 
 
 def _has(tables: Iterable[Table], kind: Kind) -> bool:
@@ -82,12 +82,11 @@ def _may_grow(survey: Survey, load: Segment, sizes: Sizes) -> bool:
         return False
     if load.p_flags & c.PF_X and load != survey.image.loads[0]:
         return False  # code that the linker kept apart from data stays so
-    if survey.holds_only_tables(load):
-        return True
-    # The loader writes to the dynamic section. Nothing else should become writable.
-    return bool(load.p_flags & c.PF_W) == _has(sizes, Kind.DYNAMIC) or (
-        bool(load.p_flags & c.PF_W) and load == survey.image.loads[-1]
-    )
+    # The loader writes to the dynamic section. The other tables stay read-only if they can.
+    is_writable = bool(load.p_flags & c.PF_W)
+    if _has(sizes, Kind.DYNAMIC):
+        return is_writable or load == survey.added_segment
+    return not is_writable or load == survey.image.loads[-1]
 
 
 def _grown(survey: Survey, load: Segment, sizes: Sizes) -> Room | None:
@@ -95,7 +94,7 @@ def _grown(survey: Survey, load: Segment, sizes: Sizes) -> Room | None:
     kept = tail[0].offset - load.p_offset if tail else load.p_filesz
     sizes = {table: table.size for table in tail} | dict(sizes)
     flags = load.p_flags | (c.PF_W if _has(sizes, Kind.DYNAMIC) else 0)
-    if flags != load.p_flags and not survey.holds_only_tables(load):
+    if flags != load.p_flags and load != survey.added_segment:
         return None
     room = _filled(load._replace(p_flags=flags), load, kept, sizes)
 
@@ -103,15 +102,8 @@ def _grown(survey: Survey, load: Segment, sizes: Sizes) -> Room | None:
     above = [other.p_vaddr for other in survey.image.loads if other.p_vaddr > load.p_vaddr]
     if above and load.p_vaddr + room.load.p_memsz > min(above) // page * page:
         return None
-    if survey.is_free(load.p_offset + load.p_filesz, load.p_offset + room.load.p_filesz):
-        return room
-
-    # strip has put section headers after an added segment. A copy at the end of the file can grow.
-    can_move = survey.holds_only_tables(load) and load.p_filesz <= _MAX_COPIED_SEGMENT
-    if above or not can_move or _has([*sizes, *survey.tables_in(load)], Kind.HEADERS):
-        return None
-    offset = survey.image.size + (load.p_vaddr - survey.image.size) % max(load.p_align, 4096)
-    return _filled(load._replace(p_flags=flags, p_offset=offset), load, kept, sizes)
+    is_free = survey.is_free(load.p_offset + load.p_filesz, load.p_offset + room.load.p_filesz)
+    return room if is_free else None
 
 
 def _growing_tail(survey: Survey, load: Segment, sizes: Sizes) -> list[Table]:
@@ -140,7 +132,7 @@ def _filled(load: Segment, replaces: Segment | None, kept: int, sizes: Sizes) ->
     places, length, first = {}, kept, min(sizes)
     # llvm-strip takes a header that starts where a segment does for that segment's parent,
     # and then moves both without regard to pages. A few bytes of padding keep them apart.
-    if not kept and not (replaces and first.offset == replaces.p_offset):
+    if not kept and first.offset != load.p_offset:
         length = 0 if first.kind in (Kind.STRINGS, Kind.LOOKUP) else 8
     for table in sorted(sizes):
         address = align_up(load.p_vaddr + length, table.alignment)

@@ -68,12 +68,20 @@ class Survey:
         end = load.p_offset + load.p_filesz
         return [table for table in self.tables if load.p_offset <= table.offset < end]
 
-    def holds_only_tables(self, load: Segment) -> bool:
-        """True of a segment that this editor or patchelf added."""
+    @cached_property
+    def added_segment(self) -> Segment | None:
+        """The last segment, if this editor or patchelf added it: it holds nothing but tables."""
+        load = self.image.loads[-1]
         start, end, tables = load.p_offset, load.p_offset + load.p_filesz, self.tables_in(load)
-        if not start or not tables:
-            return False
+        if not start or not tables or load.p_filesz != load.p_memsz or load.p_flags & c.PF_X:
+            return None
+        if [(table.kind, table.offset) for table in tables] == [(Kind.DYNAMIC, start)]:
+            return None  # a linker's, in a file with no data; code may refer to it as _DYNAMIC
         if inside := [s for s in self.sections if s.is_mapped and start <= s.sh_offset < end]:
-            return all(any(table.has_section(section) for table in tables) for section in inside)
-        ends, starts = [start, *(t.end for t in tables)], [*(t.offset for t in tables), end]
-        return all(b - a <= MAX_PADDING for a, b in zip(ends, starts, strict=True))
+            is_tables = all(any(table.has_section(s) for table in tables) for s in inside)
+        else:
+            gaps = zip(
+                [start, *(t.end for t in tables)], [*(t.offset for t in tables), end], strict=True
+            )
+            is_tables = all(b - a <= MAX_PADDING and self.is_blank(a, b) for a, b in gaps)
+        return load if is_tables else None

@@ -28,17 +28,12 @@ def check_nothing_else_changed(old: Reading, new: Reading) -> None:
 
     vacated = [*_edited_tables(old), *(_section_span(section) for section, _ in moved)]
     written = [*_edited_tables(new), *(_section_span(section) for _, section in moved)]
+    _check_loads(old, new, vacated)
     for span in _without(written, vacated):
         _check_was_unused(old, span, vacated)
 
-    changed = vacated + written
-    for span in _without(_data(old, new), changed):
+    for span in _without(_data(old, new), vacated + written):
         _compare(old, new, span)
-    for before, after in _paired_loads(old, new):
-        if shift := after.p_offset - before.p_offset:
-            shifted = [(start - shift, end - shift) for start, end in written]
-            for span in _without([_segment_span(before)], vacated + shifted):
-                _compare(old, new, span, shift)
 
 
 def check_code_kept(old: Reading, new: Reading) -> None:
@@ -71,22 +66,34 @@ def _check_headers(old: Reading, new: Reading) -> None:
         raise WrongResult("a program header has changed")
 
 
-def _paired_loads(old: Reading, new: Reading) -> Iterator[tuple[Record, Record]]:
+def _check_loads(old: Reading, new: Reading, vacated: list[Span]) -> None:
     if not len(old.loads) <= len(new.loads) <= len(old.loads) + 1:
         raise WrongResult("it has the wrong number of segments")
     dynamic = [new.load_at(segment.p_vaddr) for segment in new.of_type("PT_DYNAMIC")]
     for before, after in zip(old.loads, new.loads, strict=False):
+        is_replaced = before is old.loads[-1] and after.p_vaddr > before.p_vaddr
+        if is_replaced and _holds_only(old, before, vacated):
+            continue
         growth = after.p_filesz - before.p_filesz
         allowed_flags = before.p_flags | (P_FLAGS.PF_W if after in dynamic else 0)
         if (
-            after.p_vaddr != before.p_vaddr
+            (after.p_vaddr, after.p_offset) != (before.p_vaddr, before.p_offset)
             or after.p_flags not in (before.p_flags, allowed_flags)
             or after.p_memsz - before.p_memsz != growth
             or growth < 0
             or (growth and before.p_memsz != before.p_filesz)
         ):
             raise WrongResult("a segment has moved, shrunk or changed its permissions")
-        yield before, after
+
+
+def _holds_only(old: Reading, load: Record, tables: list[Span]) -> bool:
+    notes = list(map(_segment_span, old.of_type("PT_NOTE")))
+    rest = list(_without([_segment_span(load)], tables + notes))
+    if load.p_filesz != load.p_memsz:
+        return False
+    if old.sections:
+        return list(_without(rest, _section_spans(old))) == rest
+    return all(end - start < 16 and not any(old.read(start, end - start)) for start, end in rest)
 
 
 def _moved_sections(old: Reading, new: Reading) -> Iterator[tuple[Record, Record]]:
@@ -133,7 +140,7 @@ def _edited_tables(file: Reading) -> list[Span]:
 def _check_was_unused(old: Reading, span: Span, tables: list[Span]) -> None:
     loads = [_segment_span(load) for load in old.loads]
     if old.sections:
-        used = [_section_span(s) for s in old.sections if s.sh_type != "SHT_NOBITS"]
+        used = _section_spans(old)
     else:
         used = list(_without(loads, [(start, -(-end // 8) * 8) for start, end in tables]))
     if list(_without([span], used)) != [span]:
@@ -168,6 +175,10 @@ def _without(spans: Iterable[Span], removed: list[Span]) -> Iterator[Span]:
                 at = max(at, cut_end)
         if at < end:
             yield at, end
+
+
+def _section_spans(file: Reading) -> list[Span]:
+    return [_section_span(s) for s in file.sections if s.sh_type not in ("SHT_NULL", "SHT_NOBITS")]
 
 
 def _section_span(section: Record) -> Span:

@@ -62,10 +62,19 @@ class Reading:
         return [self._parse("Elf_Shdr", start + n * step) for n in range(count)]
 
     def load_at(self, address: int, length: int = 1) -> Record | None:
-        """The segment that maps these addresses from the file."""
+        """The segment that maps the first of these addresses, if the file holds them all in a row.
+
+        In a fixed-address program, patchelf lets a table run on into the next segment.
+        """
+        first, at = None, address
         for load in self.loads:
-            if load.p_vaddr <= address and address + length <= load.p_vaddr + load.p_filesz:
-                return load
+            if load.p_vaddr <= at < load.p_vaddr + load.p_filesz:
+                first = first or load
+                if load.p_vaddr - load.p_offset != first.p_vaddr - first.p_offset:
+                    return None
+                at = load.p_vaddr + load.p_filesz
+                if address + length <= at:
+                    return first
         return None
 
     def offset_of(self, address: int, length: int = 1) -> int:
