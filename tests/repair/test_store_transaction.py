@@ -48,6 +48,15 @@ def test_a_repair_loads_and_its_undo_fails_again(build, tmp_path):
     assert os.stat(lantern).st_mtime_ns == original.st_mtime_ns
 
 
+def test_a_caveat_is_said_once_and_names_its_files(build, tmp_path):
+    libraries = [build.lib(name) for name in ("liba.so", "libb.so")]
+    for library in libraries:
+        with library.open("ab") as file:
+            file.write(b"a payload")
+    caveats = apply([tmp_path], [rpath(path, "/x" * 5000) for path in libraries]).caveats
+    assert caveats and all(text.startswith("liba.so and libb.so: ") for text in caveats)
+
+
 def test_a_second_run_changes_nothing(build, tmp_path):
     case = r_install(build)
     case.apply()

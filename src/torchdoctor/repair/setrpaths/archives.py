@@ -16,6 +16,7 @@ from torchdoctor.repair.setrpaths import zips
 from torchdoctor.repair.setrpaths.edits import decide
 from torchdoctor.repair.setrpaths.request import Request
 from torchdoctor.repair.store import record
+from torchdoctor.repair.store.caveats import merged
 from torchdoctor.repair.store.files import write_new
 from torchdoctor.repair.store.state import state_of
 
@@ -46,14 +47,14 @@ class ArchivePatch:
 
     def write(self, destination: str) -> list[str]:
         """Creates `destination` only if some member changes."""
-        caveats: list[str] = []
-        replacements = {}
+        by_member, replacements = {}, {}
         with zips.opened(self.path) as archive:
             for number, member in enumerate(elf_members(archive)):
                 patched = f"{destination}.{number}"
-                caveats += self._patch(archive, member, patched)
+                by_member[member.filename] = self._patch(archive, member, patched)
                 if os.path.exists(patched):
                     replacements[member] = patched
+            caveats = [f"in {self.path}, {caveat}" for caveat in merged(by_member)]
             if replacements:
                 caveats += self._check_signature(archive)
                 replacements |= self._records(archive, replacements, f"{destination}.record")
@@ -77,7 +78,7 @@ class ArchivePatch:
                 raise TorchDoctorError(message, *error.hints) from error
             self.edits[label] = decision.edit
         os.unlink(unpacked)
-        return tuple(f"{label}: {caveat}" for caveat in caveats)
+        return caveats
 
     def _check_signature(self, archive: ZipFile) -> list[str]:
         if not any(map(_SIGNATURE.fullmatch, archive.namelist())):

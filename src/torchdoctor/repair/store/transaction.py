@@ -15,6 +15,7 @@ from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.rewrite import Engine, check_edit, write_edited
 from torchdoctor.repair.store import STORE_NAME, history, record
 from torchdoctor.repair.store.batch import Batch, batch
+from torchdoctor.repair.store.caveats import merged
 from torchdoctor.repair.store.files import make_link, write_new
 from torchdoctor.repair.store.journal import Entry
 from torchdoctor.repair.store.layout import Store, is_reachable, stores_above
@@ -85,7 +86,7 @@ class Transaction:
             if added:
                 work.commit(self._journals(work, added))
         return Applied(
-            tuple(dict.fromkeys(work.caveats)),
+            (*merged(work.file_caveats), *dict.fromkeys(work.caveats)),
             history.backup_bytes(added),
             tuple(sorted({entry.store.folder for entry in added})),
             tuple(entry.step.path for entry in added if entry.step.path != entry.record),
@@ -117,8 +118,7 @@ class Transaction:
                 make_link(staged, State("link", target=change.target))
             elif isinstance(change, EditElf):
                 source, report = os.path.realpath(path), progress and partial(progress, path)
-                caveats = write_edited(source, staged, change.edit, engine, report)
-                work.caveats += [f"{path}: {caveat}" for caveat in caveats]
+                work.file_caveats[path] = write_edited(source, staged, change.edit, engine, report)
             elif isinstance(change, Rewrite):
                 work.caveats += change.write(staged)
             after = state_of(staged)
