@@ -12,6 +12,7 @@ from typing import Literal
 
 from torchdoctor.core.changes import ElfEdit
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.elf.constants import PT_GNU_STACK
 from torchdoctor.elf.edit.caveats import DO_NOT_STRIP
 from torchdoctor.elf.edit.holes import data_ranges
 from torchdoctor.elf.edit.patch import Patch, SenselessEdit, UnsupportedLayout, WrongResult
@@ -35,9 +36,9 @@ _TRY_LIEF = "try again with --engine lief, which rewrites the whole file"
 def check_edit(source: str, edit: ElfEdit, engine: Engine = "builtin") -> tuple[str, ...]:
     """The caveats that `write_edited` would return. Writes nothing."""
     with _explained(source, engine), _opened(source) as (_, image):
-        if engine == "lief":
-            return _check_relinking(image, edit)
-        return plan_patch(image, edit).caveats
+        return (
+            (_RELINKED,) if _will_relink(image, edit, engine) else plan_patch(image, edit).caveats
+        )
 
 
 def write_edited(
@@ -50,7 +51,7 @@ def write_edited(
     """Creates `destination` with mode 0600, synced and verified, or leaves nothing behind."""
     with _explained(source, engine), _opened(source) as (original, image):
         report = progress or (lambda done, total: None)
-        is_relinked = engine == "lief"
+        is_relinked = _will_relink(image, edit, engine)
         patch = _relinked(source, image, edit) if is_relinked else plan_patch(image, edit)
         with _created(destination) as copy:
             report(0, image.size)
@@ -63,24 +64,31 @@ def write_edited(
         return patch.caveats
 
 
-def _check_relinking(image: ElfImage, edit: ElfEdit) -> tuple[str, ...]:
+def _will_relink(image: ElfImage, edit: ElfEdit, engine: Engine) -> bool:
+    """Whether LIEF has anything to do. Raises what can be known without loading it."""
+    if engine == "builtin":
+        return False
     if importlib.util.find_spec("lief") is None:
         raise TorchDoctorError(
             "--engine lief needs LIEF, which is not installed",
             "run `pip install lief`, or `pip install '.[lief]'` in a checkout of torchdoctor",
         )
     check_request(image, edit)
-    return (_RELINKED,)
+    before = read_linkage(image)
+    after = before.after(edit)
+    clears_stack = after.wants_executable_stack != before.wants_executable_stack
+    if clears_stack and not image.segment(PT_GNU_STACK):
+        raise UnsupportedLayout("has no PT_GNU_STACK, which only the built-in editor can add")
+    return after != before
 
 
 def _relinked(source: str, image: ElfImage, edit: ElfEdit) -> Patch:
-    caveats = _check_relinking(image, edit)
     try:
         from torchdoctor.elf.edit.relink import relinked
     except ImportError as error:  # a binary wheel can itself fail to load
         raise TorchDoctorError(f"LIEF is installed, but cannot be loaded: {error}") from error
-    data = relinked(source, read_linkage(image), edit)
-    return Patch(((0, data),), len(data), caveats)
+    data = relinked(source, image, edit)
+    return Patch(((0, data),), len(data), (_RELINKED,))
 
 
 def _verify(original: int, copy: int, edit: ElfEdit, is_relinked: bool) -> None:

@@ -3,13 +3,16 @@
 import io
 import os
 import shutil
+import struct
 
 import pytest
 from elftools.elf.elffile import ELFFile
+from elftools.elf.enums import ENUM_P_TYPE_BASE
 
 from fixtures.editor_subjects import LINKERS
 from tests.support import execute, needs_tool
 from torchdoctor.core.changes import ElfEdit, SearchPath
+from torchdoctor.elf.image import Segment
 from torchdoctor.repair.rewrite import check_edit, write_edited
 
 STRIPS = [tool for tool in ("strip", "llvm-strip-14") if shutil.which(tool)]
@@ -47,15 +50,16 @@ class Runner:
         self.host, self.prefix = host, prefix
 
     def __call__(self, path, *arguments):
-        has_interpreter = any(segments(path, "PT_INTERP"))
+        has_interpreter = bool(segments(path, "PT_INTERP"))
         return execute(*self.prefix, *(() if has_interpreter else (self.host,)), path, *arguments)
 
     def works(self, path):
         result = self(path)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert (result.returncode, result.stderr) == (0, ""), result
 
     def fails(self, path, message="libdep.so: cannot open shared object file"):
-        assert message in self(path).stderr
+        result = self(path)
+        assert message in result.stderr, result
 
     def cures(self, path, edit=None, engine="builtin"):
         self.fails(path)
@@ -68,7 +72,7 @@ class Runner:
         stripped.unlink(missing_ok=True)
         if execute(tool, "-o", stripped, path).returncode:
             return False
-        host = () if any(segments(path, "PT_INTERP")) else (self.host,)
+        host = () if segments(path, "PT_INTERP") else (self.host,)
         try:
             return execute(*self.prefix, *host, stripped).returncode == 0
         except OSError:  # the kernel refused it
@@ -86,10 +90,10 @@ def parsed(path):
 
 def segments(path, p_type="PT_LOAD"):
     with path.open("rb") as stream:
-        elf = ELFFile(stream)
-        stream.seek(elf["e_phoff"])
-        headers = [elf.structs.Elf_Phdr.parse_stream(stream) for _ in range(elf["e_phnum"])]
-    return [header for header in headers if header.p_type == p_type]
+        e_phoff, e_phnum = struct.unpack("<32xQ16xH", stream.read(58))
+        stream.seek(e_phoff)
+        headers = map(Segment._make, struct.iter_unpack("<II6Q", stream.read(56 * e_phnum)))
+    return [header for header in headers if header.p_type == ENUM_P_TYPE_BASE[p_type]]
 
 
 def names(path, *tags):

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from fixtures import mutate
 from fixtures.builder import run
 from fixtures.editor_subjects import KINDS, Subject, remove_stack_header
 from tests.elf.edit.bench import (
@@ -20,6 +21,7 @@ from tests.elf.edit.bench import (
 )
 from tests.support import execute
 from torchdoctor.core.changes import ElfEdit
+from torchdoctor.core.errors import TorchDoctorError
 
 needs_lief = pytest.mark.skipif(not find_spec("lief"), reason="LIEF is not installed")
 each_engine = pytest.mark.parametrize("engine", ["builtin", pytest.param("lief", marks=needs_lief)])
@@ -94,6 +96,30 @@ def test_added_libraries_come_after_the_others(build, load, engine):
     load.works(path)
     needed = [name for _, name in names(path, "DT_NEEDED")]
     assert needed == ["libfirst.so", "libdep.so", "liblast.so"]
+
+
+@each_engine
+def test_an_edit_that_changes_nothing_gives_the_same_bytes(build, engine):
+    path = Subject(path="/old").build(build)
+    before = path.read_bytes()
+    assert patch(path, search("/old", clear_executable_stack=True), engine) == ()
+    assert path.read_bytes() == before
+
+
+@needs_lief
+def test_lief_takes_the_page_size_from_the_file(build, load):
+    path = Subject(flags=("-Wl,-z,max-page-size=65536",)).build(build)
+    load.cures(path, cure(), "lief")
+    assert {segment.p_align for segment in segments(path)} == {65536}
+
+
+@needs_lief
+def test_lief_repairs_a_file_that_the_built_in_editor_refuses(build, load):
+    path = mutate.poke(Subject().build(build), 17 << 20, b"the end of a long payload")
+    with pytest.raises(TorchDoctorError):
+        patch(path, cure())
+    load.cures(path, cure(), "lief")
+    assert path.read_bytes().endswith(b"the end of a long payload")
 
 
 def test_a_folder_whose_name_is_not_utf8(build, load):

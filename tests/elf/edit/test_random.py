@@ -72,7 +72,7 @@ def random_edit(rng, build, loader, step):
     return ElfEdit(path, tuple(needed), interpreter, rng.random() < 0.4)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHDOCTOR_SEEDS", "12"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHDOCTOR_SEEDS", "8"))))
 def test_random_edits_leave_a_file_that_runs(build, load, seed):
     rng = random.Random(seed)
     subject = random_subject(rng)

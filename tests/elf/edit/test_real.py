@@ -29,8 +29,8 @@ LAYOUTS = {
 }
 
 
-def old_glibc():
-    return bed("glibc-2.28") / "x86_64-conda-linux-gnu/sysroot"
+def old_glibc(version="2.28"):
+    return bed(f"glibc-{version}") / "x86_64-conda-linux-gnu/sysroot"
 
 
 def subject(build, kind, linker, layout, *flags):
@@ -42,9 +42,10 @@ def subject(build, kind, linker, layout, *flags):
 
 @pytest.fixture
 def old_build(tmp_path, build_cache):
-    root = old_glibc()
+    root = old_glibc()  # this machine's shared libgcc needs a newer glibc, hence -static-libgcc
     cc = (
         "cc",
+        "-static-libgcc",
         f"--sysroot={root}",
         f"-B{root}/usr/lib64",
         f"-L{root}/usr/lib64",
@@ -93,14 +94,14 @@ def test_a_program_starts_under_glibc_2_28_once_that_is_its_interpreter(old_buil
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_ldconfig_2_28_reads_the_result(old_build, layout):
+def test_ldconfig_2_17_reads_the_result(old_build, layout):
     path = subject(old_build, "library", "bfd", layout, "-Wl,-soname,libsubject.so.1")
     patch(path, cure(LONG_FOLDER))
     folder = old_build.folder / "lib"
     folder.mkdir()
     shutil.copy(path, folder / "libsubject.so.1.0")
     # With -n it makes the links in that folder, and writes no cache.
-    result = execute(old_glibc() / "sbin/ldconfig", "-n", folder)
+    result = execute(old_glibc("2.17") / "sbin/ldconfig", "-n", folder)
     assert result.stderr == ""
     assert (folder / "libsubject.so.1").is_symlink()
 

@@ -4,17 +4,21 @@ import lief
 
 from torchdoctor.core.changes import ElfEdit
 from torchdoctor.elf.edit.patch import UnsupportedLayout
-from torchdoctor.elf.linkage import Linkage
+from torchdoctor.elf.edit.survey import page_size
+from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.linkage import Linkage, read_linkage
 
 _Tag = lief.ELF.DynamicEntry.TAG
 _Segment = lief.ELF.Segment
 
 
-def relinked(path: str, before: Linkage, edit: ElfEdit) -> bytes:
+def relinked(path: str, image: ElfImage, edit: ElfEdit) -> bytes:
     """The whole edited file. LIEF does not report a failed write, so it is not asked to write."""
     lief.logging.disable()
+    before, config = read_linkage(image), lief.ELF.ParserConfig()
+    config.page_size = page_size(image)  # or it assumes the architecture's smallest
     with open(path, "rb") as stream:
-        binary = lief.ELF.parse(stream)
+        binary = lief.ELF.parse(stream, config)
     if binary is None:
         raise UnsupportedLayout("is one that LIEF cannot parse")
     try:
@@ -40,7 +44,6 @@ def _edit(binary: lief.ELF.Binary, before: Linkage, after: Linkage) -> None:
     if after.interpreter is not None and after.interpreter != before.interpreter:
         binary.interpreter = after.interpreter
     if before.wants_executable_stack and not after.wants_executable_stack:
-        stack = binary.get(_Segment.TYPE.GNU_STACK)
-        if stack is None:
-            raise UnsupportedLayout("has no PT_GNU_STACK, which only the built-in editor can add")
-        stack.remove(_Segment.FLAGS.X)
+        for segment in binary.segments:
+            if segment.type == _Segment.TYPE.GNU_STACK:
+                segment.remove(_Segment.FLAGS.X)

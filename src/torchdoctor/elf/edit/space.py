@@ -49,7 +49,7 @@ def new_room(survey: Survey, sizes: Sizes, replaces: Segment | None = None) -> R
     offset = align_up(image.size, page if moves_headers else 16)
     address = lowest + offset % page
 
-    # Linux before 5.18 finds a program's headers, and ldconfig before 2.31 a library's strings,
+    # Older kernels find a program's headers, and glibc 2.17's ldconfig a library's strings,
     # by assuming that every segment has the first one's address minus offset.
     is_program = image.segment(c.PT_INTERP) is not None or image.header.e_type == c.ET_EXEC
     hole = max(0, lowest - survey.base - offset)

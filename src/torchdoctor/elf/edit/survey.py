@@ -3,28 +3,39 @@
 from functools import cached_property
 
 from torchdoctor.elf import constants as c
+from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.edit.sections import SECTION_SIZE, read_sections
 from torchdoctor.elf.edit.tables import Kind, Table, find_tables
-from torchdoctor.elf.image import ElfImage, Segment
+from torchdoctor.elf.image import MAX_DYNAMIC_BYTES, MAX_TABLE_BYTES, ElfImage, Segment
 
 MAX_PADDING = 15  # between two tables that count as neighbours
 _SMALLEST_PAGE = 4096
 _CHUNK = 1 << 20
+_MAX_SIZES = {Kind.INTERPRETER: 4096, Kind.DYNAMIC: MAX_DYNAMIC_BYTES}
+
+
+def page_size(image: ElfImage) -> int:
+    """The largest that the file was linked for, whatever this machine's is."""
+    return max(_SMALLEST_PAGE, *(load.p_align for load in image.loads))
 
 
 class Survey:
     def __init__(self, image: ElfImage) -> None:
         self.image = image
+        self.page = page_size(image)
         self.sections = read_sections(image)
         self.tables = find_tables(image, self.sections)
+        for table in self.tables:
+            if table.end > image.size or table.size > _MAX_SIZES.get(table.kind, MAX_TABLE_BYTES):
+                raise UnsupportedLayout(
+                    f"gives an impossible size for its {table.kind.name.lower()} table"
+                )
 
     def table(self, kind: Kind) -> Table:
-        return next(table for table in self.tables if table.kind is kind)
-
-    @cached_property
-    def page(self) -> int:
-        """The largest page size that the file was linked for."""
-        return max(_SMALLEST_PAGE, *(load.p_align for load in self.image.loads))
+        for table in self.tables:
+            if table.kind is kind:
+                return table
+        raise UnsupportedLayout(f"has no {kind.name.lower()} table")
 
     @cached_property
     def base(self) -> int:

@@ -94,11 +94,11 @@ def find_tables(image: ElfImage, sections: tuple[Section, ...]) -> tuple[Table, 
     for segment in image.segments:
         if segment.p_type == c.PT_NOTE:
             tables.add(Table(Kind.NOTES, segment.p_offset, segment.p_filesz))
-    if segment_ := image.segment(c.PT_INTERP):
-        tables.add(Table(Kind.INTERPRETER, segment_.p_offset, segment_.p_filesz))
-    if (segment_ := image.segment(c.PT_DYNAMIC)) and segment_.p_filesz:
-        offset = image.offset_of(segment_.p_vaddr, "dynamic section")
-        tables.add(Table(Kind.DYNAMIC, offset, segment_.p_filesz))
+        elif segment.p_type == c.PT_INTERP:
+            tables.add(Table(Kind.INTERPRETER, segment.p_offset, segment.p_filesz))
+        elif segment.p_type == c.PT_DYNAMIC and segment.p_filesz:
+            offset = image.offset_of(segment.p_vaddr, "dynamic section")
+            tables.add(Table(Kind.DYNAMIC, offset, segment.p_filesz))
     if c.DT_STRTAB in tags:
         offset = image.offset_of(tags[c.DT_STRTAB], "strings")
         tables.add(Table(Kind.STRINGS, offset, tags.get(c.DT_STRSZ, 0), c.DT_STRTAB))
@@ -106,4 +106,6 @@ def find_tables(image: ElfImage, sections: tuple[Section, ...]) -> tuple[Table, 
         tag = _LOOKUP_TAGS.get(section.sh_type)
         if tag in tags and tags[tag] == section.sh_addr:
             tables.add(Table(Kind.LOOKUP, section.sh_offset, section.sh_size, tag))
-    return tuple(sorted((table for table in tables if table.size), key=lambda t: (t.offset, t)))
+    return tuple(
+        sorted((table for table in tables if table.size), key=lambda t: (t.offset, t.kind))
+    )
