@@ -135,7 +135,10 @@ class Layout:
                 self.library(name, lab.on_disk(f"{lab.glibc.system_folder}/lib{name}.so"))
         if self.random.random() < 0.6:
             folders = [lab / folder for folder in self.random.sample(FOLDERS, 2)]
-            lab.ldconfig(*folders, options=["-c", self.random.choice(["new", "compat", "old"])])
+            cache_format = self.random.choice(["new", "compat", "old"])
+            if cache_format == "old" and any(lab.folder.rglob("glibc-hwcaps")):
+                cache_format = "new"  # some builds of ldconfig crash on that pairing
+            lab.ldconfig(*folders, options=["-c", cache_format])
             if self.sometimes(0.2):
                 self.spoil(self.paths.pop(self.random.randrange(len(self.paths))))
 

@@ -9,6 +9,7 @@ import traceback
 import typer
 
 from torchdoctor import __version__
+from torchdoctor.cli import fix, inside, scan, setrpaths, undo
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.report.terminal import Line, show
 
@@ -21,6 +22,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+for command in (scan.scan, inside.tree, inside.why, fix.fix, undo.undo):
+    app.command()(command)
+app.command(context_settings=setrpaths.CONTEXT_SETTINGS)(setrpaths.setrpaths)
 
 
 def _print_version(wanted: bool) -> None:
@@ -44,7 +48,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="torchdoctor")
+        is_setrpaths = os.path.basename(sys.argv[0]) in ("setrpaths", "setrpaths.sh")
+        app(["setrpaths"] * is_setrpaths + sys.argv[1:], prog_name="torchdoctor")
     except TorchDoctorError as error:
         _fail(error.message, *error.hints)
     except Exception as error:  # status 1 would read as "the install is broken"

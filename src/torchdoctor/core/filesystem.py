@@ -172,7 +172,7 @@ class FileView:
             return errno.ENOENT
         pending = os.path.join(self.cwd, path).split("/")[::-1]
         current, entry = "/", self.disk.entry("/")
-        links_followed = 0
+        links_followed, edit = 0, None
         while pending:
             name = pending.pop()
             if isinstance(entry, int):
@@ -184,6 +184,7 @@ class FileView:
             parent = current
             current = os.path.dirname(parent) if name == ".." else f"{parent.rstrip('/')}/{name}"
             entry = self._entry(current)
+            edit = edit or self._edits.get(current)  # a link's edit is made to a copy of its target
             if not isinstance(entry, int) and entry.link_target is not None:
                 links_followed += 1
                 if links_followed > MAX_SYMLINKS:
@@ -191,7 +192,7 @@ class FileView:
                 pending += entry.link_target.split("/")[::-1]
                 current = "/" if entry.link_target.startswith("/") else parent
                 entry = self._entry(current)
-        return entry if isinstance(entry, int) else File(current, entry, self._edits.get(current))
+        return entry if isinstance(entry, int) else File(current, entry, edit)
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -19,6 +19,7 @@ class LinkMap:
         self.search = Search(settings, program)
         self.objects = [program, loader]
         self.started = False
+        self._lookups_made: list[Lookup] = []
         self._expanded: set[LoadedObject] = set()
         self._by_name: dict[str, LoadedObject] = {}
         self._by_identity: dict[object, LoadedObject] = {}
@@ -39,6 +40,17 @@ class LinkMap:
     def request(
         self, requester: LoadedObject, name: str, kind: RequestKind, faults: list[Fault]
     ) -> Lookup:
+        lookup = self._answer(requester, name, kind)
+        self._lookups_made.append(lookup)
+        faults += filter(None, [None if lookup.reused else _fault_of(lookup)])
+        return lookup
+
+    def take_lookups(self) -> tuple[Lookup, ...]:
+        """The requests since the last call."""
+        made, self._lookups_made = self._lookups_made, []
+        return tuple(made)
+
+    def _answer(self, requester: LoadedObject, name: str, kind: RequestKind) -> Lookup:
         if loaded := self._by_name.get(name):
             reuse: Reuse = "name" if name in loaded.names else "soname"
             loaded.names.add(name)
@@ -55,10 +67,7 @@ class LinkMap:
             last = attempts[-1] = replace(last, defect=defect)
         is_usable = last.defect is None or last.defect.effect is Effect.RISK
         found = self._add(requester, name, kind, last) if is_usable else None
-        lookup = Lookup(requester, name, kind, tuple(attempts), found)
-        if fault := _fault_of(lookup):
-            faults.append(fault)
-        return lookup
+        return Lookup(requester, name, kind, tuple(attempts), found)
 
     def walk(self, roots: list[LoadedObject], faults: list[Fault]) -> list[LoadedObject]:
         """Maps all that `roots` depend on, and returns the order in which symbols are sought."""

@@ -38,6 +38,7 @@ class Load:
     """One start-up or dlopen. After a failure, `objects` are those that it would have added."""
 
     requests: tuple[Lookup, ...]  # the dlopen, or the preloads of a start-up
+    lookups: tuple[Lookup, ...]  # those and all that they led to, in the order they were made
     objects: tuple[LoadedObject, ...]
     faults: tuple[Fault, ...]
 
@@ -85,7 +86,7 @@ class Process:
             loaded.scopes = scopes[::-1] if Mode.DEEPBIND in mode else scopes
         faults += self._stack_faults(added)
         faults += self._link(added, Mode.LAZY in mode)
-        load = Load((lookup,), tuple(added), tuple(faults))
+        load = Load((lookup,), self._map.take_lookups(), tuple(added), tuple(faults))
         if not load.ok and not keep_failed:
             self._map.restore(before)
             self._tls = tls_before
@@ -119,7 +120,7 @@ class Process:
         faults += self._stack_faults(self.objects)
         faults += self._link(self.objects, lazy)
         self._map.started = True
-        return Load(tuple(preloads), tuple(self.objects), tuple(faults))
+        return Load(tuple(preloads), self._map.take_lookups(), tuple(self.objects), tuple(faults))
 
     def _preloads(self) -> list[str]:
         settings = self.settings

@@ -18,6 +18,7 @@ class Binding:
     requester: LoadedObject
     reference: Symbol
     provider: LoadedObject | None
+    tried: tuple[LoadedObject, ...]  # in order, before the provider
     losers: tuple[tuple[LoadedObject, str], ...]  # other definitions, and why each lost
 
 
@@ -54,7 +55,8 @@ def bindings(process: Process, loads: list[Load], name: str) -> list[Binding]:
                 provider = unique = unique or provider
             others = [loaded for loaded in definers if loaded is not provider]
             losers = tuple((other, _why_lost(other, reference, scope)) for other in others)
-            result.append(Binding(requester, reference, provider, losers))
+            tried = scope[: scope.index(provider)] if provider in scope else scope
+            result.append(Binding(requester, reference, provider, tuple(tried), losers))
     return result
 
 

@@ -1,0 +1,102 @@
+"""Runs every check on an install."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from torchdoctor.checks import (
+    completeness,
+    extensions,
+    files,
+    glibc,
+    libraries,
+    packages,
+    programs,
+    search_paths,
+    shadowing,
+    startup,
+    symbols,
+)
+from torchdoctor.checks.case import Case
+from torchdoctor.core.findings import SEVERITIES, Finding, Skipped
+from torchdoctor.core.text import count
+from torchdoctor.evidence.dossier import Dossier
+from torchdoctor.evidence.surroundings import Surroundings
+from torchdoctor.installs.build_info import uses_cxx11_abi
+from torchdoctor.installs.model import Install, Session, World
+from torchdoctor.installs.sessions import Hosting, sessions
+
+# From the most specific cause to the least: an earlier check claims the faults that it explains.
+_CHECKS: tuple[Callable[[Case], Iterable[Finding]], ...] = (
+    completeness.hosts,
+    completeness.incomplete_installs,
+    completeness.shadowed_installs,
+    programs.interpreters,
+    files.bad_files,
+    glibc.glibc_conflicts,
+    shadowing.two_torches,
+    shadowing.shadowed_libraries,
+    shadowing.mixed_families,
+    extensions.extension_mismatches,
+    packages.package_conflicts,
+    libraries.missing_libraries,
+    symbols.missing_versions,
+    symbols.undefined_symbols,
+    startup.executable_stacks,
+    startup.static_tls,
+    startup.cpu_levels,
+    shadowing.duplicate_runtimes,
+    programs.unlinked_backends,
+    search_paths.search_path_entries,
+)
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """How installs are to be examined."""
+
+    hosting: Hosting
+    ignored: frozenset[str] = frozenset()
+    options: tuple[str, ...] = ()  # as a command line, for the commands that findings suggest
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    world: World
+    install: Install
+    sessions: tuple[Session, ...]
+    findings: tuple[Finding, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def cxx11_abi(self) -> bool | None:
+        is_torch = self.install.kind != "plain"
+        return uses_cxx11_abi(self.sessions[0].objects) if is_torch else None
+
+    @property
+    def site(self) -> str | None:
+        sites = [site for s in self.sessions[:1] for site in Surroundings(self.world, s).sites]
+        return sites[0].label if sites else None
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+
+def examine(world: World, install: Install, inquiry: Inquiry) -> Diagnosis:
+    modelled = tuple(sessions(world, install, inquiry.hosting))
+    found: list[Finding] = []
+    for session in modelled:
+        case = Case(session, Dossier(world, session), world.rules, inquiry.options)
+        found += (replace(f, install=install.root) for check in _CHECKS for f in check(case))
+    unique: dict[tuple[str, ...], Finding] = {}
+    for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
+        if finding.rule not in inquiry.ignored:
+            unique.setdefault(finding.key, finding)
+    skipped = [item for session in modelled for item in session.skipped]
+    undecided = sum(s.process.relocator.undecided for s in modelled if s.process)
+    if undecided and any(session.failing_roles for session in modelled):
+        reason = f"{count(undecided, 'symbol')} may come from a library that did not load"
+        skipped.append(Skipped("undefined-symbol", reason))
+    return Diagnosis(
+        world, install, modelled, tuple(unique.values()), tuple(dict.fromkeys(skipped))
+    )

@@ -1,0 +1,130 @@
+"""extension-mismatch: a package that was built for another torch."""
+
+import re
+from collections.abc import Iterator
+
+from torchdoctor.checks import wording
+from torchdoctor.checks.case import Case, Problem, grouped, severity
+from torchdoctor.core.findings import Evidence, Finding, Remedy
+from torchdoctor.core.names import major, matches_any, stem
+from torchdoctor.elf.image import ElfError
+from torchdoctor.evidence.packages import UnmetPin
+from torchdoctor.installs.libtorch import is_torch_library
+from torchdoctor.loader.faults import Fault, NotFound, UnboundSymbol
+
+_NEW_STRING, _OLD_STRING = b"__cxx11", b"Ss"
+_NAME_PART = re.compile(rb"\d+")
+
+
+def extension_mismatches(case: Case) -> Iterator[Finding]:
+    if case.install.kind != "python-torch":
+        return
+    problems = case.claim(Fault, lambda p: p.role == "extension" and _is_mismatch(case, p.fault))
+    broken = grouped(problems, lambda problem: problem.label)
+    extensions = {s.label: s for s in reversed(case.session.steps) if s.role == "extension"}
+    for package, step in reversed(extensions.items()):
+        pin = case.dossier.packages.unmet_torch_pin(package)
+        if package in broken or pin:
+            yield _finding(case, package, step.load.requests[0].name, broken.get(package, []), pin)
+
+
+def _is_mismatch(case: Case, fault: Fault) -> bool:
+    if isinstance(fault, UnboundSymbol):
+        patterns = (p for e in case.rules.table.library if e.family == "torch" for p in e.symbols)
+        return matches_any(wording.symbol_name(fault.symbol), patterns)
+    if not isinstance(fault, NotFound) or fault.lookup.kind != "needed":
+        return False
+    name, cuda = fault.lookup.name, (case.install.cuda or "").partition(".")[0]
+    if is_torch_library(name):
+        return not case.around.exists(f"{case.install.lib_folder}/{name}")
+    if stem(name) == "libcudart":
+        return major(name) != cuda
+    others = [o for o in case.session.objects if stem(o.file_name) == stem(name)]
+    return (
+        case.rules.library(name).vendor
+        and bool(others or not cuda)
+        and not case.rules.library(name).driver
+    )
+
+
+def _finding(
+    case: Case, package: str, path: str, problems: list[Problem[Fault]], pin: UnmetPin | None
+) -> Finding:
+    install = case.install
+    faults = [problem.fault for problem in problems]
+    missing = list(dict.fromkeys(f.lookup.name for f in faults if isinstance(f, NotFound)))
+    unbound = [fault for fault in faults if isinstance(fault, UnboundSymbol)]
+    flavour = f"CUDA {install.cuda}" if install.cuda else "ROCm" if install.rocm else "the CPU only"
+    evidence = [Evidence("torch", f"{install.version or 'of unknown version'}, for {flavour}")]
+    evidence += [Evidence("needs", name) for name in missing]
+    evidence += wording.failure_evidence(problems)
+    evidence += [Evidence("asks for", pin.wanted)] if pin else []
+    other_abi = next((fault for fault in unbound if _has_other_abi(case, fault)), None)
+    if cuda := next((major(name) for name in missing if stem(name) == "libcudart"), None):
+        cause = f"CUDA {cuda}"
+    elif missing:
+        cause = "another CUDA build of torch" if install.cuda else "a CUDA build of torch"
+    elif other_abi:
+        value = int(_NEW_STRING in other_abi.symbol.name)
+        cause = f"the other C++ string ABI (_GLIBCXX_USE_CXX11_ABI={value})"
+    else:
+        cause = pin.wanted if pin else "another release of torch"
+    first = faults[0] if faults else None
+    if isinstance(first, UnboundSymbol | NotFound):
+        path = (
+            first.requester if isinstance(first, UnboundSymbol) else first.lookup.requester
+        ).path
+    return Finding(
+        "extension-mismatch",
+        severity(problems),
+        path,
+        package,
+        f"{package} was built for {cause}, and does not match this torch",
+        tuple(evidence),
+        tuple(_remedies(case, package, pin)),
+        wanted=tuple(missing),
+    )
+
+
+def _remedies(case: Case, package: str, pin: UnmetPin | None) -> Iterator[Remedy]:
+    packages, version = case.dossier.packages, (case.install.version or "").partition("+")[0]
+    build = f"torch {case.install.version}" if version else "this torch"
+    if packages.named(package) is None:
+        yield Remedy(
+            f"rebuild it against {build}", packages.install_command("--no-build-isolation", ".")
+        )
+    elif pin:
+        text = f"install the {package} that was made for {build}"
+        yield Remedy(text, packages.install_command("--upgrade", package, f"torch=={version}"))
+        yield Remedy("or the torch that it asks for", packages.install_command(pin.wanted))
+    else:
+        text = f"reinstall it from a build for {build}, or from source"
+        arguments = ["--no-cache-dir", "--no-build-isolation", package]
+        yield Remedy(text, packages.install_command(*arguments, force=True))
+
+
+def _has_other_abi(case: Case, fault: UnboundSymbol) -> bool:
+    """Whether torch has the same function, spelled with the other kind of std::string."""
+    name = fault.symbol.name
+    start, is_new = _qualified_name(name), _NEW_STRING in name or b"B5cxx11" in name
+    for loaded in case.session.objects if start else ():
+        if is_torch_library(loaded.file_name):
+            try:
+                namesakes = [n for n in loaded.elf.symbols.hashed_names if n.startswith(start)]
+            except ElfError:
+                continue
+            for other in namesakes:
+                uses_old = _OLD_STRING in (other if is_new else name)[len(start) :]
+                is_tagged = b"B5cxx11" in (name if is_new else other)
+                if (b"cxx11" in other) != is_new and (uses_old or is_tagged):
+                    return True
+    return False
+
+
+def _qualified_name(mangled: bytes) -> bytes:
+    """The start of a mangled name, up to where its parameters or template arguments begin."""
+    prefix = re.match(rb"_ZN?K?", mangled)
+    at = prefix.end() if prefix else 0
+    while prefix and (length := _NAME_PART.match(mangled, at)):
+        at = length.end() + int(length.group()[:6])
+    return mangled[:at] if prefix and at > prefix.end() else b""

@@ -1,0 +1,95 @@
+"""unsafe-search-path and driver-stub: entries that should not be on a search path."""
+
+from collections.abc import Iterator
+
+from torchdoctor.checks import wording
+from torchdoctor.checks.case import Case
+from torchdoctor.core.cures import DropEntries
+from torchdoctor.core.findings import Evidence, Finding, Remedy
+from torchdoctor.core.text import listing
+from torchdoctor.loader.objects import LoadedObject, Place
+
+_DRIVER = "libcuda.so.1"
+
+
+def search_path_entries(case: Case) -> Iterator[Finding]:
+    process = case.session.process
+    if process is None:
+        return
+    for loaded in case.session.all_objects:
+        if not loaded.elf.linkage.search_path.entries:
+            continue
+        if loaded.path == case.session.target or case.around.is_own(loaded.path):
+            places = process.search.own_places(loaded)
+            if unsafe := {p.entry: why for p in places if (why := _hazard(case, p))}:
+                yield _unsafe(case, loaded, unsafe)
+            if stubs := [place for place in places if _is_stubs(case, place)]:
+                yield _stub(case, loaded, stubs)
+    if case.install.cuda:
+        places = [
+            p
+            for group in process.search.lists(process.program)
+            for p in group
+            if p.via == "ld_library_path"
+        ]
+        if stubs := [
+            p for p in places if _is_stubs(case, p) and case.around.exists(p.folder + _DRIVER)
+        ]:
+            yield _stub(case, process.program, stubs)
+
+
+def _hazard(case: Case, place: Place) -> str | None:
+    if not place.entry:
+        return "an empty entry, which means the working directory"
+    if not place.entry.startswith(("/", "$ORIGIN", "${ORIGIN}")):
+        return f"{place.entry}, which is relative to the working directory"
+    is_open = case.around.is_world_writable(place.folder) and not case.around.is_own(place.folder)
+    return (
+        f"{place.entry}, where anyone can put files"
+        if is_open and "ORIGIN" not in place.entry
+        else None
+    )
+
+
+def _is_stubs(case: Case, place: Place) -> bool:
+    parts = [*place.folder.split("/"), *case.around.real(place.folder or ".").split("/")]
+    return "stubs" in parts and case.around.exists(place.folder)
+
+
+def _unsafe(case: Case, loaded: LoadedObject, entries: dict[str, str]) -> Finding:
+    path = loaded.elf.linkage.search_path
+    # NVIDIA ships some of its libraries like this, so it says nothing about this install.
+    is_stock = case.rules.library(loaded.path).vendor and set(entries) == {""}
+    removals = [word for entry in entries for word in ("--remove-path", entry)]
+    return Finding(
+        "unsafe-search-path",
+        "note" if is_stock else "warning",
+        loaded.path,
+        next(iter(entries)),
+        f"{loaded.file_name} searches {listing(list(entries.values()))}",
+        (
+            Evidence(path.tag.upper(), path.text),
+            *[Evidence("stock", "NVIDIA ships it so")] * is_stock,
+        ),
+        (Remedy("remove it", case.command_for(case.around.tidy(loaded.path), "fix", *removals)),),
+        cures=(DropEntries(loaded.path, tuple(entries)),),
+    )
+
+
+def _stub(case: Case, loaded: LoadedObject, places: list[Place]) -> Finding:
+    first = places[0]
+    source = wording.place_name(first)
+    if first.owner:
+        line = case.command_for(case.around.tidy(loaded.path), "fix", "--remove-path", first.entry)
+    else:
+        line = 'export LD_LIBRARY_PATH="$(echo "$LD_LIBRARY_PATH" | tr : "\\n" | grep -v /stubs | paste -sd:)"'
+    return Finding(
+        "driver-stub",
+        "warning",
+        loaded.path,
+        first.entry,
+        f"{source} has a folder of stubs, which would be loaded in place of the GPU driver",
+        (Evidence("entry", first.entry), Evidence("seen as", "CUDA driver is a stub library")),
+        (Remedy("remove that entry", line),),
+        cures=(DropEntries(loaded.path, tuple(p.entry for p in places)),) if first.owner else (),
+    )

@@ -1,0 +1,126 @@
+"""Evidence and remedies that several checks give in the same words."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from torchdoctor.checks.case import Case, Problem
+from torchdoctor.core.cures import Provide
+from torchdoctor.core.findings import Evidence, Remedy
+from torchdoctor.core.names import major, matches_any
+from torchdoctor.core.rule_formats import Library
+from torchdoctor.core.text import command, count, listing, quote
+from torchdoctor.elf.demangle import demangle
+from torchdoctor.elf.symbols import Symbol
+from torchdoctor.elf.versions import Version
+from torchdoctor.evidence.copies import Copy
+from torchdoctor.loader.faults import Fault, MissingVersion, UnboundSymbol
+from torchdoctor.loader.objects import LoadedObject, Place
+
+MAX_COPIES = 4
+_VIA = {"rpath": "RPATH", "runpath": "RUNPATH", "ld_library_path": "LD_LIBRARY_PATH"}
+
+
+def symbol_name(symbol: Symbol) -> str:
+    return os.fsdecode(symbol.name)
+
+
+def symbol_list(symbols: Iterable[Symbol]) -> str:
+    names = list(dict.fromkeys(map(symbol_name, symbols)))
+    return listing([demangle(name) for name in names[:4]] + names[4:], limit=3)
+
+
+def place_name(place: Place, requester: LoadedObject | None = None) -> str:
+    """As in "RUNPATH", or "RPATH of libtorch.so" where it is inherited."""
+    name = {"cache": "the loader cache", "default": "a default folder", "path": "its path"}
+    text = _VIA.get(place.via) or name.get(place.via, place.via)
+    is_inherited = place.owner and place.owner is not requester
+    return f"{text} of {place.owner.file_name}" if place.owner and is_inherited else text
+
+
+def origin_of(case: Case, loaded: LoadedObject) -> str:
+    """A loaded file's path, how it was found, and whose it is."""
+    notes = []
+    if loaded.place.via not in ("path", "program", "interpreter"):
+        notes.append(f"found through {place_name(loaded.place)}")
+    if module := case.around.module_of(loaded.path):
+        notes.append(f"module {module.full_name}")
+    path = case.around.tidy(loaded.path)
+    return f"{path} ({', '.join(notes)})" if notes else path
+
+
+def known_source(case: Case, fault: UnboundSymbol) -> Library:
+    name = symbol_name(fault.symbol)
+    entries = (entry for entry in case.rules.table.library if matches_any(name, entry.symbols))
+    return next(entries, case.rules.library(fault.provider.path if fault.provider else ""))
+
+
+def suspect(case: Case, fault: UnboundSymbol) -> LoadedObject | None:
+    """The loaded library that ought to have defined a symbol."""
+    if fault.provider:
+        return fault.provider
+    known = known_source(case, fault)
+    members = fault.requester.closure()[1:] if known.names else []
+    return next((m for m in members if case.rules.library(m.path) is known), None)
+
+
+def lacks(problems: Sequence[Problem[Fault]]) -> list[Symbol | Version]:
+    faults = [problem.fault for problem in problems]
+    versions = [fault.version for fault in faults if isinstance(fault, MissingVersion)]
+    return [*versions, *(fault.symbol for fault in faults if isinstance(fault, UnboundSymbol))]
+
+
+def failure_evidence(problems: Sequence[Problem[Fault]]) -> Iterator[Evidence]:
+    """What the loader would say of version and symbol faults that another finding explains."""
+    needs = lacks(problems)
+    if versions := [need.name for need in needs if isinstance(need, Version)]:
+        yield Evidence("lacks", f"version {listing(list(dict.fromkeys(versions)))}")
+    if symbols := [need for need in needs if isinstance(need, Symbol)]:
+        yield Evidence("lacks", symbol_list(symbols))
+
+
+def found_evidence(copies: Sequence[Copy]) -> Iterator[Evidence]:
+    for copy in copies[:MAX_COPIES]:
+        text = (
+            f"{copy.path}, {copy.where}" if copy.source == "twin" else f"{copy.path} ({copy.where})"
+        )
+        yield Evidence("found", f"{text}, but {copy.unfit}" if copy.unfit else text)
+    if len(copies) > MAX_COPIES:
+        yield Evidence("found", count(len(copies) - MAX_COPIES, "more copy", "more copies"))
+
+
+def provisions(name: str, copies: Iterable[Copy]) -> tuple[Provide, ...]:
+    return tuple(Provide(name, copy.path) for copy in copies if not copy.unfit)
+
+
+def module_remedies(case: Case, copies: Sequence[Copy]) -> Iterator[Remedy]:
+    """The `module load` line for the best copy that lies in a module which is not loaded."""
+    for copy in copies:
+        if copy.module and not copy.module.variable:
+            line = command("module", "load", case.around.name_to_load(copy.module))
+            site = case.around.site_of(copy.path)
+            if site and not site.modules_set_library_path:
+                text = "load its module; modules here set no search path, so repair it too"
+                yield Remedy(text, f"{line} && {case.command('fix')}")
+            else:
+                yield Remedy("load its module first, here and in the job script", line)
+            return
+
+
+def package_remedies(case: Case, name: str) -> Iterator[Remedy]:
+    """Where a library that is nowhere to be found comes from."""
+    known = case.rules.library(name)
+    cuda = (case.install.cuda or major(name)).partition(".")[0]
+    if known.wheel and case.install.kind == "python-torch":
+        wheel = known.wheel.replace("{cuda}", cuda)
+        # From CUDA 13, the toolkit's wheels have no suffix.
+        if cuda.isdigit() and int(cuda) >= 13 and "toolkit" in known.what:
+            wheel = wheel.removesuffix(f"-cu{cuda}")
+        yield Remedy(f"install {known.what or name}", case.dossier.packages.install_command(wheel))
+    elif known.modules:
+        text = f"find a module with {name}, load it, and run `torchdoctor fix`"
+        yield Remedy(text, command("module", "spider", known.modules[0]))
+
+
+def export(name: str, value: str, separator: str = ":") -> str:
+    """A line that puts `value` in front of a list variable, leaving no empty entry."""
+    return f'export {name}={quote(value)}"${{{name}:+{separator}${name}}}"'

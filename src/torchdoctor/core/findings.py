@@ -1,0 +1,54 @@
+"""What a check has to say. Plain text only: markup is the business of reports."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torchdoctor.core.cures import Cure
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+class Evidence(NamedTuple):
+    label: str  # one word, such as "searched" or "found"
+    text: str
+
+
+@dataclass(frozen=True)
+class Remedy:
+    text: str
+    command: str | None = None
+    automatic: bool = False  # `torchdoctor fix` does it, and it has worked on the model
+    is_additional: bool = False  # to be done as well as the one before, not instead
+    is_last_resort: bool = False  # left out once something is known to work
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    object: str  # the file at fault
+    subject: str  # the library, version, symbol or entry concerned
+    message: str
+    evidence: tuple[Evidence, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    cures: tuple[Cure, ...] = ()  # best first
+    wanted: tuple[str, ...] = ()  # libraries of which another copy could cure it
+    install: str = ""  # its root
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The same before and after a change that does not cure it."""
+        is_about_a_name = self.rule in ("missing-library", "late-library-missing")
+        return (
+            self.install,
+            self.rule,
+            self.subject if is_about_a_name else self.object,
+            self.subject,
+        )
+
+
+@dataclass(frozen=True)
+class Skipped:
+    check: str
+    reason: str

@@ -1,0 +1,73 @@
+"""What each kind of rule file holds. The fields of these classes are the files' keys."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    summary: str
+    explanation: str
+    symptoms: tuple[str, ...]
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Library:
+    """Names are glob patterns, matched without the hash that wheels add."""
+
+    names: tuple[str, ...]
+    what: str = ""
+    modules: tuple[str, ...] = ()
+    wheel: str = ""  # {cuda} stands for the CUDA major version
+    symbols: tuple[str, ...] = ()
+    family: str = ""  # its members must come from one install
+    runtime: str = ""  # a process should have only one
+    vendor: bool = False  # not to be edited where that can be avoided
+    driver: bool = False  # belongs to the node
+    host_supplied: str = ""  # the program that defines these symbols for what it loads
+    advice: str = ""  # for a missing symbol
+    advice_command: str = ""
+    interchangeable: bool = False  # the system's copy may stand in for a bundled one
+
+
+@dataclass(frozen=True)
+class LateLoad:
+    caller: str
+    opens: tuple[str, ...]  # {major} stands for the caller's
+    when: str
+    if_bundled: bool = False  # only some builds do it, and they ship the file
+    named_in_caller: bool = False  # `opens` is a glob, and the caller's bytes hold the name
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """Files that need not load. `wanted` is the one that must; {cuda} is as in 126."""
+
+    paths: tuple[str, ...]
+    wanted: str = ""
+    one_of: str = ""  # what the package lacks when none of them loads
+
+
+@dataclass(frozen=True)
+class Table:
+    library: tuple[Library, ...] = ()
+    late_load: tuple[LateLoad, ...] = ()
+    plugin: tuple[Plugin, ...] = ()
+
+
+@dataclass(frozen=True)
+class Site:
+    """Patterns are globs over whole path components; {name} and {version} are a module's."""
+
+    label: str
+    roots: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()  # any of them, when set, shows that this site is in use
+    own_loader: bool = False
+    software: tuple[str, ...] = ()
+    module_aliases: tuple[str, ...] = ()  # "cudacore=cuda": load the second to get the first
+    modules_set_library_path: bool = True
+    driver_folders: tuple[str, ...] = ()
+    cpu_specific: tuple[str, ...] = ()
+    node_local: tuple[str, ...] = ()
+    unmounted_advice: str = ""
+    dangling_advice: str = ""

@@ -1,0 +1,78 @@
+"""Pieces of glibc inside an install, and what they do to a program that has no libc yet."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from torchdoctor.elf.file import ElfFile
+from torchdoctor.elf.image import ElfError
+from torchdoctor.installs.model import Session, World
+from torchdoctor.loader.build import glibc_release
+from torchdoctor.loader.faults import Fault
+from torchdoctor.loader.process import Process
+from torchdoctor.loader.start import start
+
+_PARTS = "c|m|mvec|dl|rt|pthread|util|resolv|anl|nsl|BrokenLocale|thread_db|c_malloc_debug"
+_PARTS += "|nss_(files|dns|compat|hesiod|db)"
+_FILE_NAME = re.compile(rf"(lib({_PARTS})|ld(64|-linux[\w-]*)?)(-[\d.]+)?\.so.*")
+_SONAME = re.compile(rf"(lib({_PARTS})|ld(64|-linux[\w-]*)?)\.so\.\d")
+
+
+@dataclass(frozen=True)
+class BundledGlibc:
+    paths: tuple[str, ...]
+    release: str | None
+    standalone_faults: tuple[Fault, ...]  # as `ldd` would meet them
+
+
+def is_glibc_part(elf: ElfFile | None) -> bool:
+    if elf is None or not _SONAME.fullmatch(elf.linkage.soname or ""):
+        return False
+    try:
+        defined = [version.name for version in elf.versions.defined]
+    except ElfError:
+        return False
+    # libnsl.so.2 and later are another project's.
+    return elf.linkage.soname != "libnsl.so.2" and any(n.startswith("GLIBC_") for n in defined)
+
+
+def bundled_glibc(world: World, session: Session) -> BundledGlibc | None:
+    view, store, process = world.view, world.store, session.process
+    folder = session.install.lib_folder
+    if process is None or _is_system_folder(world, process, folder):
+        return None
+    loaded = [o.path for o in session.objects if view.same(os.path.dirname(o.path), folder)]
+    named = [f"{folder}/{name}" for name in view.names(folder) if _FILE_NAME.fullmatch(name)]
+    system = process.settings.build.default_folders
+    paths = [
+        path
+        for path in dict.fromkeys(f"{folder}/{os.path.basename(p)}" for p in [*named, *loaded])
+        if is_glibc_part(store.find(path))
+        and not any(view.same(path, s + os.path.basename(path)) for s in system)
+    ]
+    if not paths:
+        return None
+    libc = store.find(f"{folder}/libc.so.6")
+    try:
+        release = glibc_release(libc) if libc else None
+    except ElfError:
+        release = None
+    alone = start(world.system, session.target, world.env)
+    faults = alone.startup.faults if isinstance(alone, Process) else ()
+    return BundledGlibc(tuple(paths), release and f"{release[0]}.{release[1]}", faults)
+
+
+def _is_system_folder(world: World, process: Process, folder: str) -> bool:
+    """A folder that a loader calls its own holds an installed glibc, not a bundled one."""
+    view, build = world.view, process.settings.build
+    homes = [os.path.dirname(view.real(build.path)), *build.default_folders]
+    if any(view.same(folder, home) for home in homes):
+        return True
+    for path in view.glob(folder, "ld-linux*.so.*"):
+        try:
+            theirs = world.system.build(path).default_folders
+        except (OSError, ElfError):
+            continue
+        if any(view.real(folder).endswith(home.rstrip("/")) for home in theirs[:2]):
+            return True
+    return False

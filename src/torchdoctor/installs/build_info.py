@@ -1,0 +1,44 @@
+"""What a LibTorch tree says of its own build."""
+
+import re
+
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.names import major, stem
+from torchdoctor.elf.file import ElfStore
+from torchdoctor.elf.image import ElfError
+from torchdoctor.loader.objects import LoadedObject
+
+
+def build_version(view: FileView, root: str) -> tuple[str | None, str | None]:
+    """LibTorch's version and its CUDA version, from a file that reads like `2.7.1+cu126`."""
+    match = re.match(r"\s*(\d[\w.]*)(?:\+cu(\d+)(\d)\b)?", view.text(f"{root}/build-version") or "")
+    if match is None:
+        return _header_version(view, root), None
+    return match[1], f"{match[2]}.{match[3]}" if match[2] else None
+
+
+def cuda_major(store: ElfStore, lib_folder: str) -> str | None:
+    for name in ("liblantern.so", "libc10_cuda.so", "libtorch_cuda.so"):
+        elf = store.find(f"{lib_folder}/{name}")
+        for needed in elf.linkage.needed if elf else ():
+            if stem(needed) == "libcudart" and major(needed):
+                return major(needed)
+    return None
+
+
+def uses_cxx11_abi(objects: tuple[LoadedObject, ...]) -> bool | None:
+    """Which std::string the loaded torch was compiled with, where its symbols tell."""
+    c10 = next((loaded for loaded in objects if loaded.file_name == "libc10.so"), None)
+    try:
+        names = [name for name in c10.elf.symbols.hashed_names if name[:2] == b"_Z"] if c10 else []
+    except ElfError:
+        return None
+    if any(b"__cxx11" in name for name in names):
+        return True
+    return False if any(b"Ss" in name for name in names) else None
+
+
+def _header_version(view: FileView, root: str) -> str | None:
+    text = view.text(f"{root}/share/cmake/Torch/TorchConfigVersion.cmake") or ""
+    match = re.search(r'PACKAGE_VERSION "([\w.]+)"', text)
+    return match[1] if match else None

@@ -1,0 +1,198 @@
+"""From the paths that a user gives, or from none, to installs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.names import looks_like_library
+from torchdoctor.core.text import command
+from torchdoctor.elf import constants as c
+from torchdoctor.elf.image import ElfError
+from torchdoctor.installs import libtorch, plain
+from torchdoctor.installs.model import Install, World
+from torchdoctor.installs.programs import ancestors, expand_home
+from torchdoctor.installs.python import package as python_package
+from torchdoctor.installs.python.interpreter import is_python, named_python
+from torchdoctor.installs.r import package as r_package
+
+
+def discover(world: World, paths: Sequence[str], verb: str = "scan") -> list[Install]:
+    """`verb` is the command that messages suggest."""
+    if not paths:
+        installs = without_paths(world)
+        if not installs:
+            raise _nothing_found(world, verb)
+        return installs
+    named = [resolve(world, path, verb) for path in paths]
+    installs = []
+    for path in named:
+        found = at_path(world, path)
+        if not found:
+            raise _nothing_at(world, path)
+        installs += found
+    return _merged(_with_extensions(world, installs))
+
+
+def without_paths(world: World) -> list[Install]:
+    here = world.view.cwd
+    if install := _around(world, here):
+        return [install]
+    return _held_by(world, here) or _from_environment(world)
+
+
+def resolve(world: World, path: str, verb: str) -> str:
+    """The absolute path inside the sysroot, or an error that says what was probably meant."""
+    view = world.view
+    spellings = [path]
+    if view.disk.sysroot and path:
+        spellings.insert(0, view.disk.inside(os.path.abspath(path)) or path)
+    for spelling in spellings:
+        if view.find(spelling) or view.is_link(spelling):
+            return view.absolute(spelling)
+    raise _no_such_path(world, path, verb)
+
+
+def at_path(world: World, path: str) -> list[Install]:
+    view = world.view
+    if view.is_folder(path):
+        install = _around(world, path)
+        found = [install] if install else _held_by(world, path)
+        return found or list(filter(None, [plain.folder_of_files(world, path)]))
+    elf = world.store.find(path)
+    if elf and is_python(path):
+        install = python_package.on_search_path(world, named_python(world, path))
+        return [install or plain.single_file(path)]
+    install = _around(world, path)
+    is_packaged = install is not None and install.kind != "libtorch"
+    if elf and elf.is_program and not is_packaged:
+        return [libtorch.program(world, path) or plain.single_file(path)]
+    if install is None:
+        return [plain.single_file(path)] if _may_be_code(world, path) else []
+    if install.kind == "python-torch" and not view.contains(install.root, os.path.dirname(path)):
+        is_library = looks_like_library(os.path.basename(path))
+        return [replace(install, files=(path,)) if is_library else install]
+    return [install]
+
+
+def _around(world: World, path: str) -> Install | None:
+    """The install that a path is, or lies in."""
+    view = world.view
+    for folder in ancestors(path):
+        if python_package.is_package(view, folder):
+            return python_package.describe(world, folder)
+        is_site = os.path.basename(folder) in ("site-packages", "dist-packages")
+        if is_site and python_package.is_package(view, f"{folder}/torch"):
+            return python_package.describe(world, f"{folder}/torch")
+        if install := r_package.recognise(world, folder, path):
+            return install
+        if tree := libtorch.recognise(world, folder, path):
+            return python_package.in_environment(world, folder) or tree
+    return None
+
+
+def _held_by(world: World, folder: str) -> list[Install]:
+    view = world.view
+    children = [*view.glob(folder, "torch"), *view.glob(folder, "libtorch*")]
+    children += view.glob(folder, "lib*/R/library/torch")
+    found = [_around(world, child) for child in children if view.is_folder(child)]
+    is_part = os.path.basename(folder) in ("bin", "lib", "lib64") or "/lib/python" in folder
+    prefixes = list(ancestors(folder))[: 3 if is_part else 1]
+    environments = (p for p in prefixes if p == folder or view.is_file(f"{p}/pyvenv.cfg"))
+    found += [
+        next(filter(None, (python_package.in_environment(world, p) for p in environments)), None)
+    ]
+    return _merged(list(filter(None, found)))
+
+
+def _from_environment(world: World) -> list[Install]:
+    found = [r_package.from_environment(world), python_package.from_environment(world)]
+    return list(filter(None, found))
+
+
+def _may_be_code(world: World, path: str) -> bool:
+    try:
+        is_elf = world.store.open(path).image.head.startswith(c.ELF_MAGIC)
+    except (OSError, ElfError):
+        is_elf = False
+    name = os.path.basename(path)
+    return is_elf or looks_like_library(name) or name.endswith((".dylib", ".dll", ".pyd"))
+
+
+def _with_extensions(world: World, installs: list[Install]) -> Iterator[Install]:
+    """A library that links to torch is checked inside PyTorch, where there is one to use."""
+    named = next((i for i in installs if i.kind == "python-torch"), None)
+    for install in installs:
+        is_one_file = install.kind == "plain" and install.editable == install.files
+        elf = world.store.find(install.main) if is_one_file else None
+        torch = named if elf and libtorch.links_to_torch(elf) else None
+        if elf and not torch and libtorch.links_to_torch(elf):
+            is_for_python = (
+                ".cpython-" in install.main or "libtorch_python.so" in elf.linkage.needed
+            )
+            torch = python_package.from_environment(world) if is_for_python else None
+        if torch:
+            yield replace(torch, files=install.files, editable=torch.editable + install.files)
+        else:
+            yield install
+
+
+def _merged(installs: Iterator[Install] | list[Install]) -> list[Install]:
+    merged: dict[tuple[str, ...], Install] = {}
+    for install in installs:
+        key = (install.kind, install.root, "" if install.kind == "plain" else install.main)
+        earlier = merged.get(key, install)
+        files = tuple(dict.fromkeys(earlier.files + install.files))
+        editable = tuple(dict.fromkeys(earlier.editable + install.editable))
+        merged[key] = replace(earlier, files=files, editable=editable)
+    return list(merged.values())
+
+
+def _nothing_found(world: World, verb: str) -> TorchDoctorError:
+    hints = [
+        "Looked in the working directory, R's libraries, TORCH_HOME and the active Python.",
+        "Load R's module or activate the environment, or name the install: "
+        f"torchdoctor {verb} PATH",
+    ]
+    if plain.elf_files(world, [world.view.cwd]):
+        hints.append(f"For the libraries in this folder: torchdoctor {verb} .")
+    return TorchDoctorError("nothing to scan: no torch install was found", *hints)
+
+
+def _nothing_at(world: World, path: str) -> TorchDoctorError:
+    if not world.view.is_folder(path):
+        return TorchDoctorError(f"nothing to scan: {path} is not a library or a program")
+    if not os.access(world.view.disk.sysroot + path, os.R_OK | os.X_OK):
+        return TorchDoctorError(f"nothing to scan: this user may not read the folder {path}")
+    return TorchDoctorError(
+        f"nothing to scan: {path} holds no torch install and no libraries",
+        "Name a library, a program, an R library, an environment or a LibTorch tree.",
+    )
+
+
+def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
+    view, hints = world.view, []
+    problem = f"{path} does not exist" if path else "the path is empty; is a variable not set?"
+    try:
+        view.stat(path)
+    except PermissionError:
+        problem = f"this user may not open {path}"
+    except OSError:
+        pass
+    # "$R_LIBS/torch/lib" with a list in R_LIBS puts the ending on the last entry only.
+    *firsts, last = path.split(":")
+    ending = last[last.rfind("/torch") :] if "/torch" in last else ""
+    guesses = [expand_home(world, guess) for guess in (*(f + ending for f in firsts), last)]
+    meant = [
+        install
+        for g in guesses
+        if g and view.find(g)
+        for install in at_path(world, view.absolute(g))
+    ]
+    if firsts:
+        hints.append("It looks as if a variable such as R_LIBS holds a list of folders, not one.")
+    elif os.path.normpath(path).lstrip("/").split("/")[0] == "torch" and path.startswith("/"):
+        hints.append(f"That is what $R_LIBS{path} becomes when R_LIBS is not set.")
+    for install in meant[:1] or _from_environment(world):
+        hints.append(f"Did you mean: {command('torchdoctor', verb, install.root)}")
+    return TorchDoctorError(problem, *hints)

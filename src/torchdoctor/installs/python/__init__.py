@@ -1,0 +1,1 @@
+"""PyTorch: its environment, its import sequence and its extensions."""

@@ -1,0 +1,70 @@
+"""Installed Python packages, from their metadata."""
+
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from torchdoctor.core.filesystem import FileView, decode_text
+from torchdoctor.core.names import looks_like_library
+
+_HEADER_BYTES = 1 << 17
+_LIBRARY_ROW = re.compile(r'^(?:"((?:[^"\n]|"")*)"|([^,\n]*\.so[^,\n/]*)),', re.M)
+
+
+def canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+class Distribution:
+    def __init__(self, view: FileView, folder: str) -> None:
+        self._view = view
+        self.folder = folder
+        self.site, base = os.path.split(folder)
+        name, _, version = base.rpartition(".")[0].partition("-")
+        self.name = canonical(name)
+        self.version = version.partition("-py")[0]
+
+    @cached_property
+    def requirements(self) -> list[str]:
+        try:
+            head = decode_text(self._view.read(f"{self.folder}/METADATA", 0, _HEADER_BYTES))
+        except OSError:  # an egg lists its optional requirements in sections, after the others
+            text = self._view.text(f"{self.folder}/requires.txt") or ""
+            return re.split(r"(?m)^\[", text)[0].split()
+        return re.findall(r"(?m)^Requires-Dist:\s*(.*\S)", head.partition("\n\n")[0])
+
+    def requires(self, name: str) -> list[str]:
+        return [text for text in self.requirements if requirement_name(text) == name]
+
+    @cached_property
+    def libraries(self) -> list[str]:
+        """The shared libraries that it installed, whether or not they are still there."""
+        view, record = self._view, self._view.text(f"{self.folder}/RECORD")
+        if record is None:
+            tops = (view.text(f"{self.folder}/top_level.txt") or "").split()
+            patterns = [f"{top}{below}" for top in tops for below in (".*so", "/*.so", "/lib/*.so")]
+            return [path for pattern in patterns for path in view.glob(self.site, pattern)]
+        rows = "\n".join(line for line in record.split("\n") if ".so" in line)
+        names = (quoted.replace('""', '"') or plain for quoted, plain in _LIBRARY_ROW.findall(rows))
+        paths = (os.path.normpath(os.path.join(self.site, name)) for name in names)
+        return [path for path in paths if looks_like_library(os.path.basename(path))]
+
+    @property
+    def installer(self) -> str:
+        return (self._view.text(f"{self.folder}/INSTALLER") or "pip").strip()
+
+
+def requirement_name(text: str) -> str:
+    return canonical(re.split(r"[^\w.-]", text.strip(), maxsplit=1)[0])
+
+
+def distributions(view: FileView, folders: Iterable[str]) -> list[Distribution]:
+    """In search order, leaving out those that an earlier folder's copy hides."""
+    found: list[Distribution] = []
+    for folder in folders:
+        hidden = {distribution.name for distribution in found}
+        names = (n for n in view.names(folder) if n.endswith((".dist-info", ".egg-info")))
+        here = (Distribution(view, os.path.join(folder, name)) for name in names)
+        found += (distribution for distribution in here if distribution.name not in hidden)
+    return found

@@ -1,0 +1,144 @@
+"""A Python interpreter as a host: its version and its module search path, without running it."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.installs.model import Host, World
+from torchdoctor.installs.programs import ancestors, on_path
+
+_NAME = re.compile(r"python(\d(\.\d+t?)?)?")
+_LIB_FOLDERS = ("lib", "lib64")
+
+
+def is_python(path: str) -> bool:
+    return _NAME.fullmatch(os.path.basename(path)) is not None
+
+
+def active_python(world: World) -> Host | None:
+    """The interpreter that `python` starts in this shell."""
+    roots = filter(None, [world.env.get("VIRTUAL_ENV")])
+    paths = [f"{root}/bin/python" for root in roots]
+    paths += [*on_path(world, "python"), *on_path(world, "python3")]
+    paths += [f"{root}/bin/python" for root in filter(None, [world.env.get("CONDA_PREFIX")])]
+    return next(filter(None, (named_python(world, path) for path in paths)), None)
+
+
+def python_for(world: World, package: str, built_for: str | None) -> Host | None:
+    """The interpreter that imports the package in the folder `package`."""
+    view, site = world.view, os.path.dirname(package)
+    version = built_for or _version_in(site)
+    names = [f"python{version}"] * bool(version) + ["python3", "python"]
+    prefix = os.path.dirname(os.path.dirname(os.path.dirname(site)))
+    active = active_python(world)
+    own = [named_python(world, f"{prefix}/bin/{name}") for name in reversed(names)]
+    others = (named_python(world, path) for name in names for path in on_path(world, name))
+    hosts = list(filter(None, [*own, active, *others]))
+    for host in hosts:
+        if any(view.same(folder, site) for folder in host.search_path):
+            return host
+    if not hosts:
+        return None
+    host = next((host for host in hosts if host.version == version), hosts[0])
+    doubt = f"{site} is not on the module search path of {host.path}"
+    if view.is_link(f"{prefix}/bin/python") and not view.find(f"{prefix}/bin/python"):
+        doubt = f"its interpreter, {view.link_target(f'{prefix}/bin/python')}, does not exist"
+    return replace(host, doubt=doubt)
+
+
+def named_python(world: World, path: str) -> Host | None:
+    path = _behind_shim(world, path)
+    if world.store.find(path) is None:
+        return None
+    view = world.view
+    environment, settings = _virtual_environment(view, path)
+    base = os.path.dirname(os.path.dirname(view.real(path)))
+    if "home" in settings and (environment is None or view.contains(environment, base)):
+        base = os.path.dirname(settings["home"])  # the interpreter was copied, not linked
+    version = _version(world, path, environment or base)
+    return Host(
+        path=path,
+        kind="python",
+        label=f"Python {version}" if version else "Python",
+        env=world.env,
+        version=version,
+        home=world.env.get("PYTHONHOME") or base,
+        search_path=tuple(_search_path(world, version or "*", base, environment, settings)),
+    )
+
+
+def shared_python(view: FileView, host: Host) -> str | None:
+    """The libpython that a program would load to embed this interpreter."""
+    patterns = [f"{lib}/libpython{host.version}.so*" for lib in ("lib*", "lib/*-linux-gnu")]
+    return next((path for text in patterns for path in view.glob(host.home or "/", text)), None)
+
+
+def site_folders(view: FileView, prefix: str, version: str = "*") -> list[str]:
+    patterns = [f"{lib}/python{version}/site-packages" for lib in _LIB_FOLDERS]
+    patterns += [
+        f"{below}/dist-packages" for below in (f"local/lib/python{version}", "lib/python3")
+    ]
+    return [folder for pattern in patterns for folder in view.glob(prefix, pattern)]
+
+
+def _search_path(
+    world: World, version: str, base: str, environment: str | None, settings: dict[str, str]
+) -> list[str]:
+    view, env = world.view, world.env
+    sites = site_folders(view, environment, version) if environment else []
+    if not environment or settings.get("include-system-site-packages", "").lower() == "true":
+        user = env.get("PYTHONUSERBASE") or f"{env.get('HOME', '/nonexistent')}/.local"
+        sites += [] if env.get("PYTHONNOUSERSITE") else site_folders(view, user, version)
+        sites += site_folders(view, env.get("PYTHONHOME") or base, version)
+    # EasyBuild's and the Alliance's sitecustomize add these, ahead of Python's own packages.
+    prefixes = filter(None, env.get("EBPYTHONPREFIXES", "").split(":"))
+    extra = [folder for prefix in prefixes for folder in site_folders(view, prefix, version)]
+    sites = sites + extra if environment else sites[:-1] + extra + sites[-1:]
+    folders = [view.absolute(f) for f in filter(None, env.get("PYTHONPATH", "").split(":"))]
+    for site in sites:
+        folders += [site, *_pth_folders(view, site)]
+    return list({view.real(f): f for f in reversed(folders) if view.is_folder(f)}.values())[::-1]
+
+
+def _pth_folders(view: FileView, site: str) -> Iterator[str]:
+    for path in view.glob(site, "[!.]*.pth"):
+        for line in (view.text(path) or "").splitlines():
+            if line.startswith(("import ", "import\t")):  # code, of which one form is followed
+                yield from re.findall(r"addsitedir\(\s*[\"']([^\"']+)", line)
+            elif line.strip() and not line.startswith("#"):
+                yield view.absolute(os.path.join(site, line.rstrip()))
+
+
+def _virtual_environment(view: FileView, path: str) -> tuple[str | None, dict[str, str]]:
+    for folder in list(ancestors(view.absolute(path)))[1:3]:
+        if (text := view.text(f"{folder}/pyvenv.cfg")) is not None:
+            pairs = (line.partition("=") for line in text.splitlines())
+            return folder, {key.strip().lower(): value.strip() for key, _, value in pairs}
+    return None, {}
+
+
+def _version(world: World, path: str, prefix: str) -> str | None:
+    elf = world.store.find(path)
+    clues = [os.path.basename(world.view.real(path)), *(elf.linkage.needed if elf else ())]
+    clues += map(os.path.basename, world.view.glob(prefix, "lib/python3.*"))
+    return next(filter(None, map(_version_in, clues)), None)
+
+
+def _version_in(text: str) -> str | None:
+    versions = re.findall(r"python(3\.\d+t?)", text)
+    return versions[-1] if versions else None
+
+
+def _behind_shim(world: World, path: str) -> str:
+    """pyenv puts a script on PATH, which picks an interpreter from variables and files."""
+    folder, name = os.path.split(path)
+    root = os.path.dirname(folder)
+    if os.path.basename(folder) != "shims":
+        return path
+    files = [f"{above}/.python-version" for above in ancestors(world.view.cwd)]
+    texts = map(world.view.text, [*files, f"{root}/version"])
+    chosen = world.env.get("PYENV_VERSION") or next(filter(None, texts), "")
+    paths = (f"{root}/versions/{version}/bin/{name}" for version in re.split(r"[:\s]+", chosen))
+    return next((candidate for candidate in paths if world.view.is_file(candidate)), path)

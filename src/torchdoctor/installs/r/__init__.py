@@ -1,0 +1,1 @@
+"""The R package torch: where R finds it, and what R loads for it."""

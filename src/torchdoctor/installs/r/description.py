@@ -1,0 +1,33 @@
+"""An installed R package's DESCRIPTION and NAMESPACE."""
+
+import re
+
+from torchdoctor.core.filesystem import FileView
+
+
+def description(view: FileView, package: str) -> dict[str, str]:
+    text = re.sub(r"\n[ \t]+", " ", view.text(f"{package}/DESCRIPTION") or "")
+    fields = (line.partition(":") for line in text.splitlines())
+    return {name.strip(): value.strip() for name, colon, value in fields if colon}
+
+
+def imports(view: FileView, package: str) -> list[str]:
+    fields = description(view, package)
+    text = re.sub(r"\([^)]*\)", "", f"{fields.get('Depends', '')},{fields.get('Imports', '')}")
+    return [name for name in re.findall(r"[A-Za-z][\w.]*", text) if name != "R"]
+
+
+def built_with(view: FileView, package: str) -> str | None:
+    """The version of R that installed it."""
+    match = re.match(r"R (\d+\.\d+[.\d]*)", description(view, package).get("Built", ""))
+    return match[1] if match else None
+
+
+def compiled_code(view: FileView, package: str, name: str) -> list[str]:
+    """The libraries that R opens when it loads the package."""
+    namespace = re.sub(r"#.*", "", view.text(f"{package}/NAMESPACE") or "")
+    declared = re.findall(r"useDynLib\(\s*[\"']?([\w.]+)", namespace)
+    paths = [f"{package}/libs/{library}.so" for library in dict.fromkeys(declared or [name])]
+    return [
+        path for path in paths if view.find(path) or (declared and view.names(f"{package}/libs"))
+    ]

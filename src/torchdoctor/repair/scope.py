@@ -1,0 +1,53 @@
+"""Which files a repair may change, and how a search path should spell a folder."""
+
+import os
+
+from torchdoctor.core.filesystem import is_inside
+from torchdoctor.evidence.glibc import is_glibc_part
+from torchdoctor.installs.model import Install, World
+
+
+class Scope:
+    def __init__(self, world: World, install: Install) -> None:
+        self._world = world
+        self._view = view = world.view
+        self._install = install
+        self._folders = [view.real(path) for path in install.editable if view.is_folder(path)]
+        self._files = {file_to_edit(world, p) for p in install.editable if not view.is_folder(p)}
+
+    def editable(self, path: str) -> str | None:
+        """The name to replace in order to edit `path`: never one that lies outside."""
+        if is_glibc_part(self._world.store.find(path)):
+            return None
+        names = (self._view.real(path), spot(self._world, path))
+        return next((name for name in names if name in self._files or self._holds(name)), None)
+
+    def may_add_to(self, folder: str) -> bool:
+        real = self._view.real(folder)
+        return self._holds(real) or real == self._view.real(self._install.lib_folder)
+
+    def entry_for(self, folder: str, origin: str) -> str:
+        """Relative inside the install, so that the install can be moved."""
+        view = self._view
+        real_folder, real_origin = view.real(folder), view.real(origin)
+        homes = map(view.real, self._install.homes)
+        if any(is_inside(real_folder, home) and is_inside(real_origin, home) for home in homes):
+            relative = os.path.relpath(real_folder, real_origin)
+            return "$ORIGIN" if relative == "." else f"$ORIGIN/{relative}"
+        return folder
+
+    def _holds(self, path: str) -> bool:
+        return any(is_inside(path, folder) for folder in self._folders)
+
+
+def spot(world: World, path: str) -> str:
+    """A name's own place: its folder is resolved, and it is not."""
+    return os.path.join(world.view.real(os.path.dirname(path)), os.path.basename(path))
+
+
+def file_to_edit(world: World, path: str) -> str:
+    """For a file that the user named. A link into a cache is replaced, not written through."""
+    real, own, elf = world.view.real(path), spot(world, path), world.store.find(path)
+    is_neighbour = is_inside(real, os.path.dirname(own))
+    # A program's $ORIGIN is its real folder, so a copy in the link's place would lose its way.
+    return real if is_neighbour or (elf and elf.is_program) else own

@@ -1,0 +1,39 @@
+"""Cures by environment variable, for an install that cannot be written to."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from torchdoctor.checks.examine import Diagnosis
+from torchdoctor.core import cures
+from torchdoctor.repair.proposals import Proposal
+
+
+def environment_proposals(diagnosis: Diagnosis, cure: cures.Cure) -> Iterator[Proposal]:
+    match cure:
+        case cures.Provide(name, copy):
+            if os.path.basename(copy) == name:
+                yield from _setting("LD_LIBRARY_PATH", os.path.dirname(copy))
+            yield from _setting("LD_PRELOAD", copy)
+        case cures.Relink(path, target):
+            yield from _setting("LD_PRELOAD", os.path.join(os.path.dirname(path), target))
+        case cures.SetAside(paths):
+            yield from _system_glibc(diagnosis, paths)
+        case cures.ClearStack():
+            yield from _setting("GLIBC_TUNABLES", "glibc.rtld.execstack=2")
+
+
+def _setting(name: str, *values: str) -> Iterator[Proposal]:
+    separators = "[ :]" if name == "LD_PRELOAD" else "[:;]"
+    if values and not any(re.search(separators, value) for value in values):
+        yield Proposal(f"set {name}", variables=((name, ":".join(values)),))
+
+
+def _system_glibc(diagnosis: Diagnosis, bundled: tuple[str, ...]) -> Iterator[Proposal]:
+    """The system's own pieces, loaded first, answer to the names of the bundled ones."""
+    view = diagnosis.world.view
+    for session in diagnosis.sessions[:1]:
+        folders = session.process.settings.build.default_folders if session.process else ()
+        names = [o.name for o in session.objects if any(view.same(o.path, p) for p in bundled)]
+        copies = (next((f + n for f in folders if view.is_file(f + n)), None) for n in names)
+        yield from _setting("LD_PRELOAD", *filter(None, copies))
