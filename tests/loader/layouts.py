@@ -24,6 +24,7 @@ class Layout:
         self.chaos = self.random.choice([0.3, 1, 1, 2])  # calm layouts get deep into a load
         self.versioned = {name for name in NAMES if self.random.random() < 0.4}
         self.paths = []
+        self.has_subfolders = False
 
     def sometimes(self, probability):
         return self.random.random() < probability * self.chaos
@@ -38,6 +39,7 @@ class Layout:
         for name in NAMES:
             for folder in self.random.sample(FOLDERS, self.random.choice([1, 2, 2, 3])):
                 below = "/" + self.random.choice(SUBFOLDERS) if self.sometimes(0.1) else ""
+                self.has_subfolders |= bool(below)
                 self.candidate(name, f"{folder}{below}/lib{name}.so")
         if lab.root:
             self.system_files()
@@ -74,8 +76,8 @@ class Layout:
         flags = []
         for option in ("now", "nodefaultlib", "nodlopen", "execstack"):
             flags += ["-z", option] if self.sometimes(0.15 if option == "now" else 0.02) else []
-        if name != NAMES[-1] and self.sometimes(0.05):  # a cycle of filters hangs the real loader
-            filtee = self.random.choice(NAMES[NAMES.index(name) + 1 :])
+        if self.sometimes(0.05):
+            filtee = self.random.choice(NAMES)
             flags += [self.random.choice(["--filter", "--auxiliary"]), f"lib{filtee}.so"]
         soname = self.random.choice([NO_SONAME, f"lib{self.random.choice(NAMES)}.so"])
         return self.lab.lib(
@@ -136,8 +138,8 @@ class Layout:
         if self.random.random() < 0.6:
             folders = [lab / folder for folder in self.random.sample(FOLDERS, 2)]
             cache_format = self.random.choice(["new", "compat", "old"])
-            if cache_format == "old" and any(lab.folder.rglob("glibc-hwcaps")):
-                cache_format = "new"  # some builds of ldconfig crash on that pairing
+            if self.has_subfolders:
+                cache_format = "new"  # ldconfig can crash writing those in the older formats
             lab.ldconfig(*folders, options=["-c", cache_format])
             if self.sometimes(0.2):
                 self.spoil(self.paths.pop(self.random.randrange(len(self.paths))))

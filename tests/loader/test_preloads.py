@@ -56,3 +56,47 @@ def test_filtee_is_placed_before_its_filter_and_wins(lab, option):
 def test_missing_filtee_is_fatal_and_missing_auxiliary_is_not(lab, option, ok):
     lab.lib("libfilter.so", flags=[option, "libgone.so"])
     assert lab.check(lab.lib("libtop.so", needs=["libfilter.so"], rpath="$ORIGIN")).ok == ok
+
+
+# The layouts below are reduced from those on which the random test once disagreed.
+
+
+def test_filter_opened_later_moves_an_older_filtee_in_the_list(lab):
+    older, filtee = lab.lib("libfilter.so", flags=["--auxiliary", "libx.so"]), lab.lib("a/libx.so")
+    top = lab.lib("libtop.so", needs=["libfilter.so"], rpath="$ORIGIN")
+    assert lab.check(older, filtee, top).names == ["libx.so", "libfilter.so", "libtop.so"]
+
+
+def test_missing_auxiliary_is_sought_again_on_each_walk(lab):
+    first = lab.lib("libfilter.so", flags=["--auxiliary", "libx.so"], rpath="$ORIGIN/a")
+    lab.lib("b/libx.so")
+    second = lab.lib("b/libtop.so", needs=["libx.so", "libfilter.so"], rpath="$ORIGIN")
+    assert "libx.so" in lab.check(first, second).names
+
+
+def test_move_outlives_a_failed_load_only_if_it_came_first(lab):
+    filtee = lab.lib("libx.so")
+    lab.lib("libfilter.so", flags=["--filter", "libx.so"])
+    lab.lib("liblate.so", needs=["libgone.so"])
+    for needs in (["libgone.so", "libfilter.so"], ["libfilter.so", "liblate.so"]):
+        top = lab.lib("libtop.so", needs=needs, rpath="$ORIGIN")
+        names = lab.check(filtee, lab.lib("libother.so"), top).names
+        assert (names[0] == "libx.so") == (needs[0] == "libgone.so")
+
+
+def test_moved_filtee_changes_which_soname_answers_first(lab):
+    old = lab.lib("a/libx.so", defines=["f@@V1"])
+    lab.lib("libfiltee.so", soname="libx.so", defines=["f@@V2"])
+    early = lab.lib("libfilter.so", flags=["--auxiliary", "libfiltee.so"])
+    user = lab.lib("libuser.so", needs=["libx.so"], calls=["libx.so:f@V1"])
+    top = lab.lib("libtop.so", needs=["libfiltee.so", "libfilter.so"], rpath="$ORIGIN")
+    reorder = lab.lib("libreorder.so", needs=["libfilter.so"])
+    assert lab.check(early, old, top, reorder, user).fails_with("version `V1' not found")
+
+
+def test_cycle_of_filters_crashes_the_loader(lab):
+    lab.lib("liba.so", flags=["--filter", "libb.so"])
+    lab.lib("libb.so", flags=["--filter", "liba.so"])
+    assert lab.check(lab.lib("libtop.so", needs=["liba.so"], rpath="$ORIGIN")).fails_with(
+        "status -11"
+    )

@@ -61,9 +61,6 @@ def why(
     for number, story in enumerate(stories):
         show([*[""] * bool(number), *story_lines(story)])
     if not stories:
-        show(
-            [
-                f"Nothing asks for {name}, as a library or as a symbol. `torchdoctor tree` lists what is loaded."
-            ]
-        )
+        hint = "`torchdoctor tree` lists what is loaded."
+        show([f"Nothing asks for {name}, as a library or as a symbol.", hint])
     raise typer.Exit(0 if stories and all(s.is_resolved for s in stories) else ERRORS_FOUND)

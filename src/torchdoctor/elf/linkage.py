@@ -51,7 +51,7 @@ class Linkage:
             text = path.text if path.entries else None
             rpath, runpath = (text, None) if path.tag == "rpath" else (None, text)
             result = replace(result, rpath=rpath, runpath=runpath)
-        added = tuple(Dependency(name) for name in edit.add_needed if name not in self.needed)
+        added = tuple(Dependency(n) for n in dict.fromkeys(edit.add_needed) if n not in self.needed)
         return replace(
             result,
             dependencies=self.dependencies + added,

@@ -30,7 +30,9 @@ def uses_cxx11_abi(objects: tuple[LoadedObject, ...]) -> bool | None:
     """Which std::string the loaded torch was compiled with, where its symbols tell."""
     c10 = next((loaded for loaded in objects if loaded.file_name == "libc10.so"), None)
     try:
-        names = [name for name in c10.elf.symbols.hashed_names if name[:2] == b"_Z"] if c10 else []
+        names = (
+            [name for name in c10.elf.symbols.hashed_names if name[:7] == b"_ZN3c10"] if c10 else []
+        )
     except ElfError:
         return None
     if any(b"__cxx11" in name for name in names):

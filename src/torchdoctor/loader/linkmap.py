@@ -1,5 +1,6 @@
 """Maps objects: reuses what is loaded, searches for the rest, and walks dependencies."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchdoctor.loader.candidates import judge_mapping
@@ -13,48 +14,118 @@ from torchdoctor.loader.settings import Settings
 class LinkMap:
     """Goes on after a failure, so that one pass meets every independent fault."""
 
-    def __init__(self, settings: Settings, program: LoadedObject, loader: LoadedObject) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        program: LoadedObject,
+        loader: LoadedObject,
+        refusal: Callable[[LoadedObject], Fault | None],
+    ) -> None:
+        """`refusal` has the last word on each object that is mapped."""
         self._settings = settings
         self._store = settings.system.store
+        self._refusal = refusal
         self.search = Search(settings, program)
-        self.objects = [program, loader]
+        self.objects: list[LoadedObject] = []
         self.started = False
-        self._lookups_made: list[Lookup] = []
+        self.lookups: list[Lookup] = []  # of the present load, like `faults`
+        self.faults: list[Fault] = []
+        self._at_first_failure: dict[LoadedObject, set[str]] | None = None
         self._expanded: set[LoadedObject] = set()
         self._by_name: dict[str, LoadedObject] = {}
+        self._by_name_or_soname: dict[str, LoadedObject] = {}
         self._by_identity: dict[object, LoadedObject] = {}
-        self.restore(self.objects)
+        self.set_order([program, loader])
 
-    def restore(self, objects: list[LoadedObject]) -> None:
+    def begin(self) -> None:
+        self.lookups, self.faults, self._at_first_failure = [], [], None
+
+    def roll_back(self, kept: set[LoadedObject]) -> None:
+        """The names and order that a load gave to older objects outlive it, up to its failure."""
+        state = self._at_first_failure or {loaded: loaded.names for loaded in self.objects}
+        for loaded, names in state.items():
+            loaded.names = names
+        self.set_order([loaded for loaded in state if loaded in kept])
+
+    def set_order(self, objects: list[LoadedObject]) -> None:
         self.objects = list(objects)
-        self._by_name.clear()
-        self._by_identity.clear()
+        for index in (self._by_name, self._by_name_or_soname, self._by_identity):
+            index.clear()
         for loaded in objects:
             self._index(loaded)
 
     def named(self, name: str) -> LoadedObject | None:
         """The object that was opened or asked for under a name. A SONAME alone is not enough."""
-        loaded = self._by_name.get(name)
-        return loaded if loaded and name in loaded.names else None
+        return self._by_name.get(name)
 
-    def request(
-        self, requester: LoadedObject, name: str, kind: RequestKind, faults: list[Fault]
-    ) -> Lookup:
-        lookup = self._answer(requester, name, kind)
-        self._lookups_made.append(lookup)
-        faults += filter(None, [None if lookup.reused else _fault_of(lookup)])
+    def request(self, requester: LoadedObject, name: str, kind: RequestKind) -> Lookup:
+        lookup = self._reuse(requester, name, kind) or self._find(requester, name, kind)
+        self.lookups.append(lookup)
+        if not lookup.reused:
+            self._note(_fault_of(lookup))
+            self._note(self._refusal(lookup.found) if lookup.found else None)
         return lookup
 
-    def take_lookups(self) -> tuple[Lookup, ...]:
-        """The requests since the last call."""
-        made, self._lookups_made = self._lookups_made, []
-        return tuple(made)
+    def walk(self, roots: list[LoadedObject]) -> list[LoadedObject]:
+        """Maps all that `roots` depend on, and returns the order in which symbols are sought."""
+        order, listed, done = list(roots), set(roots), set()
+        position = 0
+        while position < len(order):
+            current = order[position]
+            if current in done:
+                position += 1
+                continue
+            done.add(current)
+            for lookup in self._ask(current):
+                found = lookup.found
+                if found is None:
+                    continue
+                if lookup.kind == "needed":
+                    order += [found] * (found not in listed)
+                elif found in done and order.index(found) > order.index(current):
+                    reason = "is in a cycle of filters, which the loader follows until it crashes"
+                    self._note(BadFile(current.path, fatal(Kind.DAMAGED, reason)))
+                elif found not in listed or order.index(found) > order.index(current):
+                    # A filtee goes in front of its filter, and is expanded next.
+                    order = _moved_before(order, found, current)
+                    self.set_order(_moved_before(self.objects, found, current))
+                listed.add(found)
+        return order
 
-    def _answer(self, requester: LoadedObject, name: str, kind: RequestKind) -> Lookup:
-        if loaded := self._by_name.get(name):
-            reuse: Reuse = "name" if name in loaded.names else "soname"
-            loaded.names.add(name)
-            return Lookup(requester, name, kind, (), loaded, reuse)
+    def _ask(self, requester: LoadedObject) -> Iterator[Lookup]:
+        if requester in self._expanded:
+            # The loader asks again on every walk. Filters reorder it, so answers can change.
+            for old in requester.lookups:
+                again = old.found or old.kind == "auxiliary"
+                lookup = self._reuse(requester, old.name, old.kind) if again else old
+                yield lookup or self.request(requester, old.name, old.kind)
+            return
+        self._expanded.add(requester)
+        for name, kind in requester.elf.linkage.dependencies:
+            if self._settings.secure and self._settings.has_token(name):
+                reason = f"needs {name}, and a setuid program may not use such tokens"
+                self._note(BadFile(requester.path, fatal(Kind.EXCLUDED, reason)))
+                continue
+            lookup = self.request(requester, self._settings.expand(name, requester.origin), kind)
+            requester.lookups.append(lookup)
+            yield lookup
+
+    def _note(self, fault: Fault | None) -> None:
+        if fault:
+            self.faults.append(fault)
+            if fault.fatal and self._at_first_failure is None:
+                self._at_first_failure = {loaded: set(loaded.names) for loaded in self.objects}
+
+    def _reuse(self, requester: LoadedObject, name: str, kind: RequestKind) -> Lookup | None:
+        loaded = self._by_name_or_soname.get(name)
+        if loaded is None:
+            return None
+        reuse: Reuse = "name" if name in loaded.names else "soname"
+        loaded.names.add(name)
+        self._by_name[name] = loaded
+        return Lookup(requester, name, kind, (), loaded, reuse)
+
+    def _find(self, requester: LoadedObject, name: str, kind: RequestKind) -> Lookup:
         setuid_only = kind == "preload" and self._settings.secure and "/" not in name
         attempts = self.search.find(requester, name, setuid_only)
         last = attempts[-1]
@@ -68,42 +139,6 @@ class LinkMap:
         is_usable = last.defect is None or last.defect.effect is Effect.RISK
         found = self._add(requester, name, kind, last) if is_usable else None
         return Lookup(requester, name, kind, tuple(attempts), found)
-
-    def walk(self, roots: list[LoadedObject], faults: list[Fault]) -> list[LoadedObject]:
-        """Maps all that `roots` depend on, and returns the order in which symbols are sought."""
-        order, listed, done = list(roots), set(roots), set()
-        position = 0
-        while position < len(order):
-            current = order[position]
-            if current in done:
-                position += 1
-                continue
-            done.add(current)
-            for lookup in self._lookups(current, faults):
-                found = lookup.found
-                if found is None:
-                    continue
-                if lookup.kind == "needed":
-                    if found not in listed:
-                        order.append(found)
-                elif found not in listed or order.index(found) > order.index(current):
-                    # A filtee goes in front of its filter, and is expanded next.
-                    _move_before(order, found, current)
-                    _move_before(self.objects, found, current)
-                listed.add(found)
-        return order
-
-    def _lookups(self, requester: LoadedObject, faults: list[Fault]) -> list[Lookup]:
-        if requester not in self._expanded:
-            self._expanded.add(requester)
-            for name, kind in requester.elf.linkage.dependencies:
-                if self._settings.secure and self._settings.has_token(name):
-                    reason = f"needs {name}, and a setuid program may not use such tokens"
-                    faults.append(BadFile(requester.path, fatal(Kind.EXCLUDED, reason)))
-                    continue
-                expanded = self._settings.expand(name, requester.origin)
-                requester.lookups.append(self.request(requester, expanded, kind, faults))
-        return requester.lookups
 
     def _add(
         self, requester: LoadedObject, name: str, kind: RequestKind, attempt: Attempt
@@ -123,9 +158,11 @@ class LinkMap:
         return loaded
 
     def _index(self, loaded: LoadedObject) -> None:
-        for name in (*loaded.names, loaded.elf.linkage.soname):
-            if name is not None:
-                self._by_name.setdefault(name, loaded)
+        for name in loaded.names:
+            self._by_name.setdefault(name, loaded)
+            self._by_name_or_soname.setdefault(name, loaded)
+        if loaded.elf.linkage.soname is not None:
+            self._by_name_or_soname.setdefault(loaded.elf.linkage.soname, loaded)
         # The kernel maps the program and the loader, so the loader never learns their inodes.
         if loaded.place.via not in ("program", "interpreter"):
             self._by_identity[loaded.file.identity] = loaded
@@ -146,7 +183,9 @@ def _fault_of(lookup: Lookup) -> Fault | None:
     return NotFound(lookup, fatal=not is_optional)
 
 
-def _move_before(items: list[LoadedObject], moved: LoadedObject, anchor: LoadedObject) -> None:
-    if moved in items:
-        items.remove(moved)
-    items.insert(items.index(anchor), moved)
+def _moved_before(
+    items: list[LoadedObject], moved: LoadedObject, anchor: LoadedObject
+) -> list[LoadedObject]:
+    others = [item for item in items if item is not moved]
+    at = others.index(anchor)
+    return [*others[:at], moved, *others[at:]]

@@ -53,10 +53,11 @@ class Process:
     ) -> None:
         self.settings = settings
         self.program = program
-        self._map = LinkMap(settings, program, loader)
+        self._map = LinkMap(settings, program, loader, self._stack_fault)
         self.search = self._map.search
         self.relocator = Relocator(settings.build, self._map.named)
         self._global_scope: list[LoadedObject] = []
+        self._local_scopes: dict[LoadedObject, list[LoadedObject]] = {}
         self._stack_policy = settings.tunable("glibc.rtld.execstack", _STACK_ALLOWED)
         self.startup = self._start(lazy)
         self._tls = area_at_startup(self.objects, settings)
@@ -75,21 +76,19 @@ class Process:
         keep_failed: bool = False,
     ) -> Load:
         """A failed call is rolled back, unless `keep_failed`, which lets later ones be checked."""
-        before, tls_before = list(self.objects), self._tls.copy()
-        faults: list[Fault] = []
-        lookup = self._map.request(caller or self.program, name, "dlopen", faults)
-        local_scope = self._map.walk([lookup.found] if lookup.found else [], faults)
-        old = set(before)
+        old, tls_before = set(self.objects), self._tls.copy()
+        self._map.begin()
+        lookup = self._map.request(caller or self.program, name, "dlopen")
+        local_scope = self._local_scope(lookup.found) if lookup.found else []
         added = [loaded for loaded in self.objects if loaded not in old]
         for loaded in added:
             scopes = [self._global_scope, local_scope]
             loaded.scopes = scopes[::-1] if Mode.DEEPBIND in mode else scopes
-        faults += self._stack_faults(added)
-        faults += self._link(added, Mode.LAZY in mode)
-        load = Load((lookup,), self._map.take_lookups(), tuple(added), tuple(faults))
+        load = self._finish([lookup], added, Mode.LAZY in mode)
         if not load.ok and not keep_failed:
-            self._map.restore(before)
+            self._map.roll_back(old)
             self._tls = tls_before
+            self._local_scopes.pop(lookup.found or self.program, None)
             return load
         for loaded in old.intersection(local_scope):
             loaded.scopes = [*loaded.scopes, local_scope]
@@ -109,18 +108,26 @@ class Process:
         ]
 
     def _start(self, lazy: bool) -> Load:
-        faults: list[Fault] = []
-        preloads = [self._map.request(self.program, n, "preload", faults) for n in self._preloads()]
+        preloads = [self._map.request(self.program, name, "preload") for name in self._preloads()]
         roots = [self.program, *(p.found for p in preloads if p.found and not p.reused)]
-        self._global_scope += self._map.walk(roots, faults)
+        self._global_scope += self._map.walk(roots)
         # The loader takes its place in the list where it was first needed, if it was.
-        self._map.restore(self._global_scope)
+        self._map.set_order(self._global_scope)
         for loaded in self.objects:
             loaded.scopes = [self._global_scope]
-        faults += self._stack_faults(self.objects)
-        faults += self._link(self.objects, lazy)
+        self._map.faults += filter(None, [self._stack_fault(self.program)])
+        load = self._finish(preloads, self.objects, lazy)
         self._map.started = True
-        return Load(tuple(preloads), self._map.take_lookups(), tuple(self.objects), tuple(faults))
+        return load
+
+    def _local_scope(self, target: LoadedObject) -> list[LoadedObject]:
+        if target not in self._local_scopes:
+            self._local_scopes[target] = self._map.walk([target])
+        return self._local_scopes[target]
+
+    def _finish(self, requests: list[Lookup], added: list[LoadedObject], lazy: bool) -> Load:
+        faults = (*self._map.faults, *self._link(added, lazy))
+        return Load(tuple(requests), tuple(self._map.lookups), tuple(added), faults)
 
     def _preloads(self) -> list[str]:
         settings = self.settings
@@ -146,15 +153,15 @@ class Process:
             except ElfError as error:
                 yield BadFile(loaded.path, defects.fatal(defects.Kind.DAMAGED, str(error)))
 
-    def _stack_faults(self, added: list[LoadedObject]) -> list[Fault]:
+    def _stack_fault(self, loaded: LoadedObject) -> Fault | None:
         build = self.settings.build
-        if not build.refuses_late_executable_stack:
-            return []
+        if not (build.refuses_late_executable_stack and _wants_stack(loaded)):
+            return None
         if self._stack_policy != _STACK_FORBIDDEN:
             is_forced = self._stack_policy == _STACK_FORCED and build.can_force_executable_stack
-            if is_forced or not self._map.started or _wanting_stack(self.startup.objects):
-                return []
-        return [ExecutableStack(loaded) for loaded in _wanting_stack(tuple(added))]
+            if is_forced or not self._map.started or any(map(_wants_stack, self.startup.objects)):
+                return None
+        return ExecutableStack(loaded)
 
     def _address_space_faults(self, added: list[LoadedObject]) -> Iterator[Fault]:
         limit = self.settings.system.node.address_space_limit
@@ -164,8 +171,8 @@ class Process:
                 yield AddressSpace(max(self.objects, key=_span), total, limit)
 
 
-def _wanting_stack(objects: tuple[LoadedObject, ...]) -> list[LoadedObject]:
-    return [loaded for loaded in objects if loaded.elf.linkage.wants_executable_stack]
+def _wants_stack(loaded: LoadedObject) -> bool:
+    return loaded.elf.linkage.wants_executable_stack
 
 
 def _span(loaded: LoadedObject) -> int:

@@ -1,25 +1,25 @@
 """Decides what one run of `fix` will do, or why it will do nothing."""
 
+import os
 from collections.abc import Sequence
 
 from torchdoctor.checks.examine import Diagnosis, Inquiry
+from torchdoctor.checks.survey import Survey
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import count, listing
 from torchdoctor.repair import automatic
 from torchdoctor.repair.planner import Plan
 from torchdoctor.repair.requested import Edits, has_folders_already, plan_edits
-from torchdoctor.repair.scope import Scope
 
 NOTHING_WRITTEN = "Nothing was changed."
 
 
-def plan_bare(
-    diagnoses: Sequence[Diagnosis], inquiry: Inquiry, *, were_named: bool, force: bool
-) -> list[Plan]:
+def plan_bare(survey: Survey, force: bool) -> list[Plan]:
     """What is broken depends on the shell, so any doubt about the target stops the run."""
-    plans = [automatic.plan_repairs(Plan(d, d), inquiry) for d in diagnoses]
+    inquiry = survey.inquiry
+    plans = [automatic.plan_repairs(Plan(d, d), inquiry) for d in survey.diagnoses()]
     broken = [plan.before for plan in plans if plan.before.errors or plan.changes]
-    if len(broken) > 1 and not were_named:
+    if len(broken) > 1 and not survey.paths:
         raise TorchDoctorError(
             f"{count(len(broken), 'install')} have problems; repair each in the shell that runs it",
             *(automatic.fix_command(diagnosis, inquiry) for diagnosis in broken),
@@ -39,31 +39,30 @@ def plan_bare(
     return plans
 
 
-def plan_requested(
-    diagnoses: Sequence[Diagnosis], inquiry: Inquiry, edits: Edits, paths: Sequence[str]
-) -> list[Plan]:
-    """`paths` are those on the command line, made absolute."""
-    plans, whole = [], []
-    for diagnosis in diagnoses:
-        view, install = diagnosis.world.view, diagnosis.install
-        scope = Scope(diagnosis.world, install)
-        files = [path for path in paths if not view.is_folder(path)]
-        own = [p for p in files if p == install.main or p in install.files or scope.editable(p)]
-        own += [
-            p
-            for p in files
-            if p not in own
-            and any(view.contains(h, p) for h in install.homes if install.kind != "plain")
-        ]
-        folders = [path for path in paths if view.is_folder(path)]
-        is_whole = not own or any(
-            view.contains(f, install.root) or view.contains(install.root, f) for f in folders
+def plan_requested(survey: Survey, edits: Edits) -> list[Plan]:
+    view = survey.world.view
+    folders = [path for path in survey.paths if view.is_folder(path)]
+    files = [path for path in survey.paths if path not in folders]
+    plans = []
+    for diagnosis in survey.diagnoses():
+        root = diagnosis.install.root
+        named = [path for path in files if _belongs_to(diagnosis, path)]
+        files = [path for path in files if path not in named]
+        is_whole = not named or any(
+            view.contains(f, root) or view.contains(root, f) for f in folders
         )
-        plans.append(plan_edits(diagnosis, inquiry, edits, own, is_whole))
-        whole += [plans[-1]] * (not own)
-    if edits.add and not edits.force and len(whole) == len(plans):
+        plans.append(plan_edits(diagnosis, survey.inquiry, edits, named, is_whole))
+    if edits.add and not edits.force and len(folders) == len(survey.paths):
         _refuse_if_useless(plans, edits)
     return plans
+
+
+def _belongs_to(diagnosis: Diagnosis, path: str) -> bool:
+    install, view = diagnosis.install, diagnosis.world.view
+    if path == install.main or path in install.files:
+        return True
+    homes = () if install.kind == "plain" or install.is_program else install.homes
+    return any(view.contains(home, os.path.dirname(path)) for home in homes)
 
 
 def refuse_read_only(plans: Sequence[Plan], inquiry: Inquiry, edits: Edits) -> None:

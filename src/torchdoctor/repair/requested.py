@@ -39,7 +39,20 @@ class Edits:
         return bool(self.add or self.remove or self.interpreter or self.clear_stack)
 
 
-def checked_folders(world: World, folders: Sequence[str], force: bool) -> tuple[str, ...]:
+def checked_edits(
+    world: World,
+    *,
+    add: Sequence[str],
+    remove: Sequence[str],
+    interpreter: str | None,
+    clear_stack: bool,
+    force: bool,
+) -> Edits:
+    loader = None if interpreter is None else _checked_interpreter(world, interpreter, force)
+    return Edits(_checked_folders(world, add, force), tuple(remove), loader, clear_stack, force)
+
+
+def _checked_folders(world: World, folders: Sequence[str], force: bool) -> tuple[str, ...]:
     entries = []
     for folder in folders:
         if not force or not folder or ":" in folder:  # those two cannot be written as asked
@@ -48,7 +61,7 @@ def checked_folders(world: World, folders: Sequence[str], force: bool) -> tuple[
     return tuple(dict.fromkeys(entries))
 
 
-def checked_interpreter(world: World, path: str, force: bool) -> str:
+def _checked_interpreter(world: World, path: str, force: bool) -> str:
     path = world.view.absolute(path)
     try:
         build = world.system.build(path)

@@ -31,10 +31,12 @@ def to_json(report: Report) -> Json:
     if isinstance(report, FixReport):
         result |= {
             "dry_run": report.dry_run,
-            "changes": [_change(change, text) for change, text in report.changes],
-            "caveats": list(report.caveats),
-            "follow_ups": [{"text": r.text, "command": r.command} for r in report.follow_ups],
-            "backup_bytes": report.backup_bytes,
+            "changes": [_change(change, text) for change, text in report.outcome.changes],
+            "caveats": list(report.outcome.caveats),
+            "follow_ups": [
+                {"text": r.text, "command": r.command} for r in report.outcome.follow_ups
+            ],
+            "backup_bytes": report.outcome.backup_bytes,
         }
     return result
 

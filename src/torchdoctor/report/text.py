@@ -14,7 +14,7 @@ _INDENT = 12
 
 
 def report_lines(report: Report) -> Iterator[Line]:
-    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.changes)
+    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)
     if isinstance(report, FixReport):
         yield from _changes(report)
         yield ""
@@ -137,23 +137,23 @@ def _summary(report: Report) -> Line:
 
 
 def _changes(report: FixReport) -> Iterator[Line]:
-    if not report.changes:
+    if not report.outcome.changes:
         left = any(finding.severity != "note" for finding in report.findings)
         yield "Nothing was changed: " + (
             "fix cannot do more here." if left else "nothing needs it."
         )
     else:
-        number = count(len(report.changes), "change")
+        number = count(len(report.outcome.changes), "change")
         yield [(f"Dry run. Would make {number}:" if report.dry_run else f"Made {number}:", "bold")]
-    for change, text in report.changes:
+    for change, text in report.outcome.changes:
         yield f"  {text}"
         yield [(f"    {change.path}", "dim")]
-    for caveat in report.caveats:
+    for caveat in report.outcome.caveats:
         yield [("note", _STYLES["note"]), f": {caveat}"]
-    for remedy in report.follow_ups:
+    for remedy in report.outcome.follow_ups:
         yield from _remedy("also", remedy)
-    if report.changes and not report.dry_run:
-        yield f"To take it back: {command('torchdoctor', 'undo', *report.undo_paths)}"
-        if report.backup_bytes:
-            forget = command("torchdoctor", "undo", "--forget", *report.undo_paths)
-            yield f"The backups take {size(report.backup_bytes)}. To drop them: {forget}"
+    if report.outcome.changes and not report.dry_run:
+        yield f"To take it back: {command('torchdoctor', 'undo', *report.outcome.undo_paths)}"
+        if report.outcome.backup_bytes:
+            forget = command("torchdoctor", "undo", "--forget", *report.outcome.undo_paths)
+            yield f"The backups take {size(report.outcome.backup_bytes)}. To drop them: {forget}"

@@ -80,7 +80,9 @@ def site_folders(view: FileView, prefix: str, version: str = "*") -> list[str]:
     patterns += [
         f"{below}/dist-packages" for below in (f"local/lib/python{version}", "lib/python3")
     ]
-    return [folder for pattern in patterns for folder in view.glob(prefix, pattern)]
+    folders = [folder for pattern in patterns for folder in view.glob(prefix, pattern)]
+    # conda links lib/python3.1 to lib/python3.11.
+    return [folder for folder in folders if not view.is_link(os.path.dirname(folder))] or folders
 
 
 def _search_path(

@@ -1,0 +1,44 @@
+"""One look at the files: the installs that were asked for, and how to examine them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torchdoctor.checks.examine import Diagnosis, Inquiry, examine
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.installs import discover
+from torchdoctor.installs.model import Install, World
+from torchdoctor.installs.sessions import Earlier
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What it has read is never read again, so a write calls for a new one."""
+
+    world: World
+    inquiry: Inquiry
+    paths: tuple[str, ...]  # those on the command line, made absolute
+    installs: tuple[Install, ...]
+
+    def diagnoses(self) -> list[Diagnosis]:
+        return [examine(self.world, install, self.inquiry) for install in self.installs]
+
+
+def survey(world: World, inquiry: Inquiry, paths: Sequence[str], verb: str) -> Survey:
+    """`verb` is the command that error messages suggest."""
+    for rule in sorted(inquiry.ignored.difference(world.rules.names)):
+        known = ", ".join(world.rules.names)
+        raise TorchDoctorError(f"there is no rule called {rule}", f"The rules are: {known}")
+    absolute = tuple(discover.resolve(world, path, verb) for path in paths)
+    return Survey(world, inquiry, absolute, tuple(discover.discover(world, absolute, verb)))
+
+
+def opened_earlier(world: World, path: str, is_global: bool, verb: str) -> Earlier:
+    if "/" not in path and not world.view.find(path):
+        return Earlier(path, is_global)  # a name for the loader to search for
+    path = discover.resolve(world, path, f"{verb} --after")
+    if not world.view.is_folder(path):
+        return Earlier(path, is_global)
+    for install in discover.at_path(world, path):
+        if install.kind != "plain":
+            return Earlier(install, is_global)
+    raise TorchDoctorError(f"--after takes a library or a torch install, and {path} is neither")

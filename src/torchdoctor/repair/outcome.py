@@ -1,0 +1,17 @@
+"""What a run of `fix` did, or would do."""
+
+from dataclasses import dataclass
+
+from torchdoctor.checks.examine import Diagnosis
+from torchdoctor.core.changes import Change
+from torchdoctor.core.findings import Remedy
+
+
+@dataclass(frozen=True)
+class Outcome:
+    left: tuple[Diagnosis, ...]
+    changes: tuple[tuple[Change, str], ...]  # each with its description
+    follow_ups: tuple[Remedy, ...]
+    caveats: tuple[str, ...] = ()
+    backup_bytes: int = 0
+    undo_paths: tuple[str, ...] = ()
