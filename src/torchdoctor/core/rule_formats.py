@@ -49,10 +49,60 @@ class Plugin:
 
 
 @dataclass(frozen=True)
+class CudaRelease:
+    version: str
+    driver: str  # the one that it came out with
+    minimum_driver: str = ""  # for its whole major version, where older drivers can run it
+    ptx: str = ""  # the newest PTX that its driver compiles
+
+
+@dataclass(frozen=True)
+class DriverError:
+    """A result code of the driver API."""
+
+    code: str
+    meaning: str
+    rule: str = "gpu-unavailable"
+    advice: str = ""
+    advice_command: str = ""
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    kind: str
+    version: str
+    cuda: str
+    oldest_gpu: str  # the range of compute capabilities that it runs on
+    newest_gpu: str
+
+
+@dataclass(frozen=True)
+class IntegratedGpu:
+    """It is outside the promise that machine code runs on later minor versions."""
+
+    capability: str
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """What code may use when it is built with -march=NAME or -mNAME, or kept in a folder NAME."""
+
+    names: tuple[str, ...]
+    flags: tuple[str, ...] = ()  # as /proc/cpuinfo spells them
+    extends: str = ""
+    machine: str = "x86_64"
+
+
+@dataclass(frozen=True)
 class Table:
     library: tuple[Library, ...] = ()
     late_load: tuple[LateLoad, ...] = ()
     plugin: tuple[Plugin, ...] = ()
+    cuda_release: tuple[CudaRelease, ...] = ()
+    driver_error: tuple[DriverError, ...] = ()
+    torch_build: tuple[TorchBuild, ...] = ()
+    integrated_gpu: tuple[IntegratedGpu, ...] = ()
+    cpu_target: tuple[CpuTarget, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Checks of an install against the node that a job runs on."""

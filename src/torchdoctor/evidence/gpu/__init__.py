@@ -1,0 +1,1 @@
+"""The GPU driver, the GPUs, and the GPU code in libraries."""

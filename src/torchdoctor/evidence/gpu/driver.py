@@ -1,0 +1,94 @@
+"""Asks the GPU driver that a host would load, and falls back on nvidia-smi and /proc."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torchdoctor.evidence.gpu import library
+from torchdoctor.evidence.gpu.listings import ask_nvidia_smi, read_proc, select
+from torchdoctor.evidence.probe.children import describe_status, own_python, run_child, script
+from torchdoctor.installs.model import Session, World
+from torchdoctor.installs.programs import on_path
+from torchdoctor.node.gpus import Gpu, GpuFacts
+
+_STUB_LIBRARY = 34
+
+
+def ask_driver(world: World, session: Session | None, seconds: float) -> GpuFacts:
+    deadline = time.monotonic() + seconds
+    if world.view.disk.sysroot:
+        return GpuFacts(unasked="nothing in a sysroot is run")
+    env = session.host.env if session and session.host else world.env
+    process = (session.process if session else None) or library.shell_process(world)
+    found = library.find_driver(process, session) if process else None
+    path = world.view.absolute(found[0]) if found else None
+    proc = read_proc(world.view)
+    facts = GpuFacts(
+        library=path,
+        version=library.version_of(world, path) if path else None,
+        kernel_module=proc.version,
+        stub=bool(path and library.is_stub(world, path)),
+        unasked=None if process else "this system's loader is not modelled",
+        visible=env.get("CUDA_VISIBLE_DEVICES"),
+        installed=proc.gpus,
+    )
+    if path and not facts.stub:
+        facts = _ask_library(facts, path, env, deadline)
+    facts = replace(facts, files=library.driver_files(world, None if facts.stub else path))
+    # Whatever made the driver hang or crash would do the same to nvidia-smi.
+    if facts.source == "driver" or facts.timed_out or facts.crash:
+        return facts
+    return _from_listings(world, facts, deadline)
+
+
+def _ask_library(facts: GpuFacts, path: str, env: Mapping[str, str], deadline: float) -> GpuFacts:
+    ending = run_child(
+        own_python(script("torchdoctor.evidence.gpu", "asker.py"), path), env, deadline
+    )
+    said = ending.said
+    if (version := said.get("cuda", 0)) > 0:
+        facts = replace(facts, cuda=(version // 1000, version % 1000 // 10))
+    if not said.get("finished"):
+        if ending.status is None:
+            return replace(facts, timed_out=True)
+        how = describe_status(ending.status)
+        if "call" in said:
+            return replace(facts, crash=f"{how} in {said['call']}")
+        last_words = ending.stderr.strip().splitlines()[-1:]
+        return replace(facts, unasked=": ".join([f"Python ended with {how}", *last_words]))
+    if "unasked" in said:
+        return replace(facts, unasked=said["unasked"])
+    if said.get("error") == _STUB_LIBRARY:
+        return replace(facts, stub=True, error=_STUB_LIBRARY, cuda=None)
+    devices = tuple(_gpu(index, device) for index, device in enumerate(said.get("devices", ())))
+    return replace(facts, source="driver", error=said.get("error"), devices=devices)
+
+
+def _gpu(index: int, said: dict[str, Any]) -> Gpu:
+    prefix = "MIG-" if " MIG " in said["name"] else "GPU-"
+    major, minor = said["capability"]
+    return Gpu(
+        index,
+        said["name"] or "GPU",
+        said["uuid"] and prefix + said["uuid"],
+        (major, minor) if major > 0 and minor >= 0 else None,
+        said["prohibited"],
+    )
+
+
+def _from_listings(world: World, facts: GpuFacts, deadline: float) -> GpuFacts:
+    program = next(on_path(world, "nvidia-smi"), None)
+    if program and (listing := ask_nvidia_smi(program, world.env, deadline)):
+        return replace(
+            facts,
+            source="nvidia-smi",
+            kernel_module=facts.kernel_module or listing.version,
+            installed=listing.gpus,
+            devices=select(listing.gpus, facts.visible),
+        )
+    if program and facts.unasked and time.monotonic() >= deadline:
+        return replace(facts, timed_out=True)
+    if facts.installed:
+        return replace(facts, source="proc", devices=select(facts.installed, facts.visible))
+    return facts

@@ -1,0 +1,92 @@
+"""Finds the driver's libraries, without loading them."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from torchdoctor.core.names import stem, without_hash
+from torchdoctor.elf.image import ElfError
+from torchdoctor.installs.model import Session, World
+from torchdoctor.loader.objects import LoadedObject, Place
+from torchdoctor.loader.process import Process
+from torchdoctor.loader.start import start, system_loader
+from torchdoctor.node.gpus import DriverFile
+
+DRIVER = "libcuda.so.1"
+# In the order in which they get to call dlopen. Some builds link the runtime statically.
+_CALLERS = ("libcudart", "libc10_cuda", "libtorch_cuda")
+_USUAL_FOLDERS = (
+    "usr/lib64",
+    "usr/lib/*-linux-gnu",
+    "usr/lib",
+    "usr/lib/wsl/lib",
+    "usr/local/nvidia/lib64",
+    "run/opengl-driver/lib",
+    ".singularity.d/libs",
+)
+
+
+def shell_process(world: World) -> Process | None:
+    """An ordinary program, as this shell would start it."""
+    loader = system_loader(world.system, world.env, None)
+    for path in (f"{world.env.get('EPREFIX', '')}/bin/sh", "/bin/sh", loader):
+        process = start(world.system, path, world.env) if path else None
+        if isinstance(process, Process):
+            return process
+    return None
+
+
+def find_driver(process: Process, session: Session | None) -> tuple[str, Place] | None:
+    """The file that the CUDA runtime's dlopen would get, and where it would be found."""
+    objects = session.objects if session and session.process is process else process.objects
+    for loaded in objects:
+        if DRIVER in (*loaded.names, loaded.elf.linkage.soname):
+            return loaded.path, loaded.place
+    by_stem = {stem(without_hash(loaded.file_name)): loaded for loaded in reversed(objects)}
+    target = next((o for o in objects if session and o.path == session.target), process.program)
+    caller: LoadedObject = next((by_stem[name] for name in _CALLERS if name in by_stem), target)
+    last = process.search.find(caller, DRIVER)[-1:]
+    return (last[0].path, last[0].place) if last and last[0].defect is None else None
+
+
+def is_stub(world: World, path: str) -> bool:
+    """By its folder. A stub that was copied elsewhere gives itself away when it is asked."""
+    elf = world.store.find(path)
+    try:
+        return bool(elf and not elf.linkage.needed) and "stubs" in world.view.real(path).split("/")
+    except ElfError:
+        return False
+
+
+def version_of(world: World, path: str) -> str | None:
+    """The driver's installer links libcuda.so.1 to a file that is named after its version."""
+    match = re.search(r"\.so\.(\d{3,4}\.[\d.]+)$", world.view.real(path))
+    return match[1] if match else None
+
+
+def driver_files(world: World, found: str | None) -> tuple[DriverFile, ...]:
+    """The driver's libraries: beside the one that was found, or else wherever the node has them."""
+    view = world.view
+    for folder in _folders(world, found):
+        if view.is_file(f"{folder}/{DRIVER}") or (found and folder == os.path.dirname(found)):
+            names = [n for n in view.names(folder) if n.startswith(("libcuda.", "libnv"))]
+            return tuple(
+                DriverFile(name, f"{folder}/{name}")
+                for name in names
+                if world.rules.library(name).driver and view.is_file(f"{folder}/{name}")
+            )
+    return ()
+
+
+def _folders(world: World, found: str | None) -> Iterator[str]:
+    if found:
+        yield os.path.dirname(found)
+    sites = world.rules.sites.values()
+    # Asking after a repository on CVMFS mounts it, so only the one in use is looked into.
+    in_use = [
+        site
+        for site in sites
+        if not site.variables or any(world.env.get(name) for name in site.variables)
+    ]
+    for pattern in (*(f for site in in_use for f in site.driver_folders), *_USUAL_FOLDERS):
+        yield from world.view.glob("/", pattern.lstrip("/"))

@@ -1,0 +1,103 @@
+"""What /proc and nvidia-smi say of the GPUs, and which of them CUDA_VISIBLE_DEVICES leaves."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.evidence.probe.children import run_child
+from torchdoctor.node.gpus import Gpu, parse_version
+
+_PROC = "/proc/driver/nvidia"
+_VERSION = re.compile(r"(?<!\S)\d{3,4}\.\d+(?:\.\d+)?(?!\S)")
+_FIELDS = "uuid,driver_version,name"
+_NO_DEVICES = 6  # nvidia-smi's exit status
+
+
+@dataclass(frozen=True)
+class Listing:
+    version: str | None = None  # of the kernel module
+    gpus: tuple[Gpu, ...] = ()
+
+
+def read_proc(view: FileView) -> Listing:
+    first_line = (view.text(f"{_PROC}/version") or "").partition("\n")[0]
+    version = _VERSION.search(first_line or view.text("/sys/module/nvidia/version") or "")
+    gpus = []
+    for index, path in enumerate(view.glob(f"{_PROC}/gpus", "*/information")):
+        pairs = (line.partition(":") for line in (view.text(path) or "").splitlines())
+        fields = {key.strip(): value.strip() for key, _, value in pairs}
+        uuid = fields.get("GPU UUID", "")  # question marks until the GPU has been started
+        gpus.append(Gpu(index, fields.get("Model", "GPU"), "" if "?" in uuid else uuid))
+    return Listing(version.group() if version else None, tuple(gpus))
+
+
+def ask_nvidia_smi(program: str, env: Mapping[str, str], deadline: float) -> Listing | None:
+    """None if it has no answer. It ignores CUDA_VISIBLE_DEVICES."""
+    for fields in (f"compute_cap,{_FIELDS}", _FIELDS):  # older drivers lack the first
+        query = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
+        ending = run_child(query, env, deadline)
+        if ending.status == _NO_DEVICES:
+            return Listing()
+        if ending.status == 0:
+            break
+    else:
+        return None
+    names = fields.split(",")
+    cells = (
+        re.split(r",\s*", line.strip(), maxsplit=len(names) - 1)
+        for line in ending.stdout.splitlines()
+    )
+    rows = [dict(zip(names, row, strict=True)) for row in cells if len(row) == len(names)]
+    if not rows:
+        return None
+    slices = _mig_devices(run_child([program, "-L"], env, deadline).stdout)
+    gpus = [
+        Gpu(
+            index,
+            row["name"],
+            row["uuid"],
+            parse_version(row.get("compute_cap", "")),
+            slices=tuple(slices.get(row["uuid"], ())),
+        )
+        for index, row in enumerate(rows)
+    ]
+    version = _VERSION.search(rows[0]["driver_version"])
+    return Listing(version.group() if version else None, tuple(gpus))
+
+
+def select(gpus: Sequence[Gpu], visible: str | None) -> tuple[Gpu, ...]:
+    """As the driver does it: a bad entry ends the list, and a repeated one empties it."""
+    chosen = list(gpus) if visible is None else []
+    for entry in () if visible is None else visible.split(","):
+        gpu = named_by(entry, gpus)
+        if gpu is None:
+            break
+        if gpu in chosen:
+            return ()
+        chosen.append(gpu)
+    return tuple(replace(gpu, index=index, slices=()) for index, gpu in enumerate(chosen))
+
+
+def named_by(entry: str, gpus: Sequence[Gpu]) -> Gpu | None:
+    """The device that one entry of CUDA_VISIBLE_DEVICES names, if there is exactly one."""
+    entry = entry.strip()
+    if index := re.match(r"\+?[0-9]{1,9}", entry):  # read as strtoul reads it: "1gpu" is 1
+        return gpus[int(index.group())] if int(index.group()) < len(gpus) else None
+    if entry.startswith("MIG-GPU-"):  # the older form, MIG-GPU-<uuid>/<instance>/<instance>
+        parent = named_by(entry.removeprefix("MIG-").partition("/")[0], gpus)
+        return replace(parent, uuid=entry) if parent else None
+    known = [*gpus, *(replace(gpu, uuid=uuid) for gpu in gpus for uuid in gpu.slices)]
+    matches = [gpu for gpu in known if gpu.uuid.startswith(entry)]
+    return matches[0] if len(matches) == 1 and entry.startswith(("GPU-", "MIG-")) else None
+
+
+def _mig_devices(text: str) -> dict[str, list[str]]:
+    slices: dict[str, list[str]] = {}
+    parent = ""
+    for uuid in re.findall(r"\(UUID: ([^)\s]+)\)", text):
+        if uuid.startswith("MIG-"):
+            slices.setdefault(parent, []).append(uuid)
+        else:
+            parent = uuid
+    return slices

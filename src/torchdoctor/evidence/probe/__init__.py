@@ -1,0 +1,1 @@
+"""Child processes that load what torchdoctor itself must not."""
