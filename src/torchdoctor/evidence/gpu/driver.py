@@ -1,7 +1,8 @@
 """Asks the GPU driver that a host would load, and falls back on nvidia-smi and /proc."""
 
+import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +22,8 @@ def ask_driver(world: World, session: Session | None, seconds: float) -> GpuFact
         return GpuFacts(unasked="nothing in a sysroot is run")
     env = session.host.env if session and session.host else world.env
     process = (session.process if session else None) or library.shell_process(world)
-    found = library.find_driver(process, session) if process else None
-    path = world.view.absolute(found[0]) if found else None
+    found = library.find_driver(world, process, session) if process else None
+    path = found.path if found else None
     proc = read_proc(world.view)
     facts = GpuFacts(
         library=path,
@@ -53,7 +54,7 @@ def _ask_library(facts: GpuFacts, path: str, env: Mapping[str, str], deadline: f
         if ending.status is None:
             return replace(facts, timed_out=True)
         how = describe_status(ending.status)
-        if "call" in said:
+        if "call" in said and ending.status != -signal.SIGKILL:  # that comes from outside
             return replace(facts, crash=f"{how} in {said['call']}")
         last_words = ending.stderr.strip().splitlines()[-1:]
         return replace(facts, unasked=": ".join([f"Python ended with {how}", *last_words]))
@@ -85,10 +86,22 @@ def _from_listings(world: World, facts: GpuFacts, deadline: float) -> GpuFacts:
             source="nvidia-smi",
             kernel_module=facts.kernel_module or listing.version,
             installed=listing.gpus,
-            devices=select(listing.gpus, facts.visible),
+            devices=_as_far_as_known(listing.gpus, facts.visible, world.env),
         )
     if program and facts.unasked and time.monotonic() >= deadline:
         return replace(facts, timed_out=True)
     if facts.installed:
         return replace(facts, source="proc", devices=select(facts.installed, facts.visible))
     return facts
+
+
+def _as_far_as_known(
+    gpus: Sequence[Gpu], visible: str | None, env: Mapping[str, str]
+) -> tuple[Gpu, ...]:
+    """nvidia-smi numbers GPUs by their slots, and CUDA by their speed unless told otherwise."""
+    devices = select(gpus, visible)
+    is_by_uuid = visible and all(e.strip().startswith(("GPU-", "MIG-")) for e in visible.split(","))
+    is_alike = len({gpu.capability for gpu in gpus}) < 2
+    if is_alike or is_by_uuid or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return devices
+    return tuple(Gpu(gpu.index, "GPU") for gpu in devices)

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from torchdoctor.core.names import stem, without_hash
-from torchdoctor.elf.image import ElfError
+from torchdoctor.core.names import stem
 from torchdoctor.installs.model import Session, World
-from torchdoctor.loader.objects import LoadedObject, Place
+from torchdoctor.loader.objects import Place
 from torchdoctor.loader.process import Process
 from torchdoctor.loader.start import start, system_loader
 from torchdoctor.node.gpus import DriverFile
@@ -26,6 +26,13 @@ _USUAL_FOLDERS = (
 )
 
 
+@dataclass(frozen=True)
+class FoundDriver:
+    path: str
+    place: Place
+    preloaded_as: str | None = None
+
+
 def shell_process(world: World) -> Process | None:
     """An ordinary program, as this shell would start it."""
     loader = system_loader(world.system, world.env, None)
@@ -36,26 +43,29 @@ def shell_process(world: World) -> Process | None:
     return None
 
 
-def find_driver(process: Process, session: Session | None) -> tuple[str, Place] | None:
-    """The file that the CUDA runtime's dlopen would get, and where it would be found."""
+def find_driver(world: World, process: Process, session: Session | None) -> FoundDriver | None:
+    """The file that the CUDA runtime's dlopen would get."""
+    absolute = world.view.absolute
     objects = session.objects if session and session.process is process else process.objects
     for loaded in objects:
         if DRIVER in (*loaded.names, loaded.elf.linkage.soname):
-            return loaded.path, loaded.place
-    by_stem = {stem(without_hash(loaded.file_name)): loaded for loaded in reversed(objects)}
+            preloads = (
+                lookup.name for lookup in process.startup.requests if lookup.found is loaded
+            )
+            return FoundDriver(absolute(loaded.path), loaded.place, next(preloads, None))
+    by_stem = {stem(loaded.file_name): loaded for loaded in reversed(objects)}
     target = next((o for o in objects if session and o.path == session.target), process.program)
-    caller: LoadedObject = next((by_stem[name] for name in _CALLERS if name in by_stem), target)
-    last = process.search.find(caller, DRIVER)[-1:]
-    return (last[0].path, last[0].place) if last and last[0].defect is None else None
+    caller = next((by_stem[name] for name in _CALLERS if name in by_stem), target)
+    for attempt in process.search.find(caller, DRIVER)[-1:]:
+        if attempt.defect is None:
+            return FoundDriver(absolute(attempt.path), attempt.place)
+    return None
 
 
 def is_stub(world: World, path: str) -> bool:
     """By its folder. A stub that was copied elsewhere gives itself away when it is asked."""
     elf = world.store.find(path)
-    try:
-        return bool(elf and not elf.linkage.needed) and "stubs" in world.view.real(path).split("/")
-    except ElfError:
-        return False
+    return bool(elf and not elf.linkage.needed) and "stubs" in world.view.real(path).split("/")
 
 
 def version_of(world: World, path: str) -> str | None:

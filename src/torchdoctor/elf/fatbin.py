@@ -1,0 +1,86 @@
+"""The architectures of the GPU code in a file, from its headers alone.
+
+nvcc makes one container for each source file, with one entry for each target. The driver picks
+an entry from each container by itself. NVIDIA does not document the layout.
+"""
+
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchdoctor.elf.image import ElfError, ElfImage
+from torchdoctor.elf.named_sections import named_sections
+
+_MAGIC = 0xBA55ED50
+_CONTAINER = struct.Struct("<I2xHQ")  # magic, header size, size of the entries
+_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header size, payload size, version, arch, flags
+_PTX, _CUBIN = 1, 2
+_ARCH_SPECIFIC, _FAMILY_SPECIFIC = 0x100000, 0x200000
+_MAX_PADDING = 4096
+_MAX_HEADERS = 1 << 20
+
+
+class Target(NamedTuple):
+    capability: tuple[int, int]
+    suffix: str = ""  # "a" for that capability alone, "f" for its family
+    ptx: tuple[int, int] | None = None  # the version of its language; None for machine code
+
+    def __str__(self) -> str:
+        major, minor = self.capability
+        return f"{'compute' if self.ptx else 'sm'}_{major}{minor}{self.suffix}"
+
+
+Containers = Counter[frozenset[Target]]  # how many containers have each set of targets
+
+
+def read_containers(image: ElfImage) -> Containers:
+    """Empty for a file with no GPU code. Raises ElfError if it cannot be made out."""
+    section = named_sections(image).get(".nv_fatbin")
+    found: Containers = Counter()
+    if section is None:
+        return found
+    walk = _Walk(image)
+    at, end = section.sh_offset, section.sh_offset + section.sh_size
+    while (at := walk.past_padding(at, end)) < end:
+        magic, header_size, size = walk.header(_CONTAINER, at, end)
+        if magic != _MAGIC or header_size < _CONTAINER.size or at + header_size + size > end:
+            raise _unknown()
+        start, at = at + header_size, at + header_size + size
+        if targets := frozenset(walk.entries(start, at)):
+            found[targets] += 1
+    return found
+
+
+class _Walk:
+    def __init__(self, image: ElfImage) -> None:
+        self._image = image
+        self._headers_left = _MAX_HEADERS
+
+    def header(self, record: struct.Struct, at: int, end: int) -> tuple[int, ...]:
+        self._headers_left -= 1
+        if at + record.size > end or self._headers_left < 0:
+            raise _unknown()
+        return record.unpack(self._image.read(at, record.size, "GPU code"))
+
+    def past_padding(self, start: int, end: int) -> int:
+        for at in range(start, min(end, start + _MAX_PADDING)):
+            if self._image.read(at, 1, "GPU code") != b"\0":
+                return at
+        if end - start > _MAX_PADDING:
+            raise _unknown()
+        return end
+
+    def entries(self, at: int, end: int) -> Iterator[Target]:
+        while at < end:
+            kind, header_size, size, minor, major, arch, flags = self.header(_ENTRY, at, end)
+            at += header_size + size
+            if header_size < _ENTRY.size or at > end:
+                raise _unknown()
+            if kind in (_PTX, _CUBIN):
+                suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
+                yield Target(divmod(arch, 10), suffix, (major, minor) if kind == _PTX else None)
+
+
+def _unknown() -> ElfError:
+    return ElfError("has GPU code that is damaged, or in an unknown format")
