@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchdoctor.api import Options, fix, scan
+    from torchdoctor.api import Options, fix, preflight, scan
     from torchdoctor.core.errors import TorchDoctorError
     from torchdoctor.report.json import to_json
 
 __version__ = "0.1.0"
-__all__ = ["Options", "TorchDoctorError", "fix", "scan", "to_json"]
+__all__ = ["Options", "TorchDoctorError", "fix", "preflight", "scan", "to_json"]
 
 _HOMES = {"TorchDoctorError": "core.errors", "to_json": "report.json"}
 

@@ -25,11 +25,15 @@ class Survey:
 
 def survey(world: World, inquiry: Inquiry, paths: Sequence[str], verb: str) -> Survey:
     """`verb` is the command that error messages suggest."""
+    check_rule_names(world, inquiry)
+    absolute = tuple(discover.resolve(world, path, verb) for path in paths)
+    return Survey(world, inquiry, absolute, tuple(discover.discover(world, absolute, verb)))
+
+
+def check_rule_names(world: World, inquiry: Inquiry) -> None:
     for rule in sorted(inquiry.ignored.difference(world.rules.names)):
         known = ", ".join(world.rules.names)
         raise TorchDoctorError(f"there is no rule called {rule}", f"The rules are: {known}")
-    absolute = tuple(discover.resolve(world, path, verb) for path in paths)
-    return Survey(world, inquiry, absolute, tuple(discover.discover(world, absolute, verb)))
 
 
 def opened_earlier(world: World, path: str, is_global: bool, verb: str) -> Earlier:

@@ -9,11 +9,10 @@ import traceback
 import typer
 
 from torchdoctor import __version__
-from torchdoctor.cli import fix, inside, scan, setrpaths, undo
+from torchdoctor.cli import diff, fix, inside, node, preflight, scan, setrpaths, undo
+from torchdoctor.cli.options import COULD_NOT_RUN
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.report.terminal import Line, show
-
-COULD_NOT_RUN = 2
 
 app = typer.Typer(
     help="Finds out why a torch install will not load, and repairs it.",
@@ -25,6 +24,9 @@ app = typer.Typer(
 for command in (scan.scan, inside.tree, inside.why, fix.fix, undo.undo):
     app.command()(command)
 app.command(context_settings=setrpaths.CONTEXT_SETTINGS)(setrpaths.setrpaths)
+app.command(cls=preflight.WithCommand)(preflight.preflight)
+for command in (node.node, diff.diff):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

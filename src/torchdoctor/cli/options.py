@@ -14,11 +14,19 @@ if TYPE_CHECKING:
     from torchdoctor.api import Options, Report
 
 ERRORS_FOUND = 1
+COULD_NOT_RUN = 2
+_LONGEST_WAIT = 86400
 
 
 class Format(str, enum.Enum):
     text = "text"
     json = "json"
+
+
+def seconds(value: float) -> float:
+    if not 0 < value <= _LONGEST_WAIT:
+        raise typer.BadParameter(f"give more than 0 seconds, and at most {_LONGEST_WAIT}")
+    return value
 
 
 def repeatable(flag: str, metavar: str, text: str) -> Any:
@@ -35,6 +43,14 @@ Paths = Annotated[
     ),
 ]
 ReportFormat = Annotated[Format, typer.Option("--format", help="How to print the report.")]
+Timeout = Annotated[
+    float,
+    typer.Option("--timeout", metavar="SECONDS", callback=seconds, help="The time limit."),
+]
+NodeFile = Annotated[
+    str | None,
+    typer.Option("--node", metavar="FILE", help="Check for the node that this file describes."),
+]
 
 
 def _modelling(
@@ -58,6 +74,12 @@ def _modelling(
     ] = None,
     unset: Annotated[
         list[str] | None, repeatable("--unset", "NAME", "As if this variable were not set.")
+    ] = None,
+    env_from: Annotated[
+        str | None,
+        typer.Option(
+            "--env-from", metavar="REPORT", help="Use the variables that a JSON report recorded."
+        ),
     ] = None,
     sysroot: Annotated[
         str | None,
@@ -87,6 +109,7 @@ def _modelling(
         rules or (),
         ignore or (),
         strict,
+        env_from,
     )
 
 

@@ -1,8 +1,16 @@
 """`torchdoctor scan`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torchdoctor.cli.options import Format, Paths, ReportFormat, finish, with_modelling_options
+from torchdoctor.cli.options import (
+    Format,
+    NodeFile,
+    Paths,
+    ReportFormat,
+    finish,
+    with_modelling_options,
+)
 
 if TYPE_CHECKING:
     from torchdoctor.api import Options
@@ -10,7 +18,10 @@ if TYPE_CHECKING:
 
 @with_modelling_options
 def scan(
-    options: "Options", paths: Paths = None, report_format: ReportFormat = Format.text
+    options: "Options",
+    paths: Paths = None,
+    node: NodeFile = None,
+    report_format: ReportFormat = Format.text,
 ) -> None:
     """Say whether torch will load, and if not, why. Changes nothing and runs nothing.
 
@@ -18,4 +29,4 @@ def scan(
     """
     from torchdoctor import api
 
-    finish(api.scan(paths or (), options), report_format)
+    finish(api.scan(paths or (), replace(options, node=node)), report_format)

@@ -4,14 +4,20 @@ from dataclasses import asdict
 from typing import Any
 
 from torchdoctor import __version__
-from torchdoctor.api import FixReport, Report
+from torchdoctor.api import FixReport, PreflightReport, Report
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.changes import Change, EditElf, Link
 from torchdoctor.core.findings import Finding
-from torchdoctor.installs.model import Session
+from torchdoctor.evidence.system import driver_on_disk
+from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.objects import LoadedObject
+from torchdoctor.node.documents import SCHEMA
+from torchdoctor.node.facts import Node, read_node
+from torchdoctor.node.gpus import GpuFacts, gpu_facts_to_json
+from torchdoctor.node.saved import SavedNode
+from torchdoctor.node.sites import active_sites
+from torchdoctor.node.variables import loading_variables
 
-SCHEMA = 1
 Json = dict[str, Any]
 
 
@@ -24,10 +30,16 @@ def to_json(report: Report) -> Json:
         "ok": report.ok,
         "installs": [_install(diagnosis) for diagnosis in report.diagnoses],
         "loads": [_load(session) for session in sessions],
-        "findings": [_finding(finding) for finding in report.findings],
+        "findings": [finding_json(finding) for finding in report.findings],
         "skipped": [asdict(item) for item in report.skipped],
-        "node": _node(report.diagnoses[0]),
+        "node": _scanned_node(report),
+        "environment": _environment(report.diagnoses[0].world) if report.diagnoses else {},
     }
+    if isinstance(report, PreflightReport):
+        known = {item.reason for item in report.skipped}
+        gaps = [{"check": "preflight", "reason": r} for r in report.unchecked if r not in known]
+        result |= {"skipped": [*map(asdict, report.skipped), *gaps]}
+        result |= {"not_checked": list(report.unchecked)}
     if isinstance(report, FixReport):
         result |= {
             "dry_run": report.dry_run,
@@ -39,6 +51,19 @@ def to_json(report: Report) -> Json:
             "backup_bytes": report.outcome.backup_bytes,
         }
     return result
+
+
+def node_to_json(world: World, saved: SavedNode) -> Json:
+    """A node file."""
+    sites = active_sites(world.rules.sites.values(), world.env, [saved.loader or ""])
+    facts = _node(saved.node, saved.gpus, sites[0].label if sites else None, saved.glibc)
+    return {
+        "schema": SCHEMA,
+        "torchdoctor": __version__,
+        "kind": "node",
+        "node": facts | {"loader": saved.loader, "libraries": sorted(saved.libraries)},
+        "environment": _environment(world),
+    }
 
 
 def _install(diagnosis: Diagnosis) -> Json:
@@ -58,6 +83,7 @@ def _load(session: Session) -> Json:
     build = session.process.settings.build if session.process else None
     return {
         "host": session.host.path if session.host else None,
+        "host_label": session.host.label if session.host else None,
         "target": session.target,
         "loader": build and build.path,
         "glibc": build and build.release_text,
@@ -68,10 +94,16 @@ def _load(session: Session) -> Json:
 
 
 def _object(loaded: LoadedObject) -> Json:
-    return {"path": loaded.path, "name": loaded.name, "via": loaded.place.via}
+    return {
+        "path": loaded.path,
+        "name": loaded.name,
+        "via": loaded.place.via,
+        "real_path": loaded.file.real_path,
+        "size": loaded.file.entry.size,
+    }
 
 
-def _finding(finding: Finding) -> Json:
+def finding_json(finding: Finding) -> Json:
     return {
         "rule": finding.rule,
         "severity": finding.severity,
@@ -94,15 +126,33 @@ def _change(change: Change, text: str) -> Json:
     return {"action": action, "path": change.path, "text": text}
 
 
-def _node(diagnosis: Diagnosis) -> Json:
-    node = diagnosis.world.system.node
+def _environment(world: World) -> Json:
+    return loading_variables(world.env, world.rules)
+
+
+def _scanned_node(report: Report) -> Json:
+    saved = report.saved
+    if not report.diagnoses:
+        return _node(saved.node if saved else read_node(), GpuFacts(), None, None)
+    first = report.diagnoses[0]
+    session = next((session for session in first.sessions if session.process), None)
+    glibc = session.process.settings.build.release_text if session and session.process else None
+    gpus = report.gpus or driver_on_disk(first.world, session)
+    return _node(first.world.system.node, gpus, first.site, saved.glibc if saved else glibc)
+
+
+def _node(node: Node, gpus: GpuFacts, site: str | None, glibc: str | None) -> Json:
     return {
         "name": node.name,
         "kernel": node.kernel,
         "machine": node.cpu.machine,
         "cpu": node.cpu.model,
+        "cpu_vendor": node.cpu.vendor,
         "x86_level": node.cpu.x86_level or None,
         "page_size": node.page_size,
         "address_space_limit": node.address_space_limit,
-        "site": diagnosis.site,
+        "site": site,
+        "glibc": glibc,
+        "gpu": gpu_facts_to_json(gpus),
+        "cpu_flags": sorted(node.cpu.flags),
     }

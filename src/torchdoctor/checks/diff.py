@@ -1,0 +1,168 @@
+"""What differs between two saved reports or node files, likely causes first."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.names import stem
+from torchdoctor.core.text import listing, size
+from torchdoctor.node.documents import Record, recorded_variables
+from torchdoctor.node.gpus import dotted, numbers
+from torchdoctor.node.saved import recorded_cpu, recorded_gpus
+
+# In the order in which they are shown.
+_ORDER = [
+    *("finding", "cause", "torch", "host", "glibc", "driver", "cpu"),
+    *("module", "variable", "library", "system"),
+]
+_TOPIC_OF_RULE = {
+    "driver-": "driver",
+    "gpu-": "driver",
+    "cpu-": "cpu",
+    "glibc-": "glibc",
+    "wrong-host": "host",
+    "extension-": "torch",
+    "incomplete-": "torch",
+}
+# Those that differ between any two users, or that another topic already tells of.
+_UNTELLING = ("HOME", "PATH", "MODULEPATH", "LOADEDMODULES", "SLURM_TMPDIR", "EBROOT", "EBVERSION")
+_VIA = {"rpath": "RPATH", "runpath": "RUNPATH", "ld_library_path": "LD_LIBRARY_PATH"}
+_VIA |= {"cache": "the loader cache", "default": "a default folder"}
+
+
+@dataclass(frozen=True)
+class Difference:
+    topic: str
+    name: str
+    first: str | None  # None where that side does not have it
+    second: str | None
+    is_likely_cause: bool = False
+
+
+@dataclass(frozen=True)
+class _Fact:
+    shown: str
+    compared: object
+    clues: frozenset[str] = frozenset()  # for a finding: the topics and names that it points to
+
+
+_Facts = dict[tuple[str, str], _Fact]
+
+
+def differences(first: Record, second: Record) -> list[Difference]:
+    both_scanned = all("loads" in document.values for document in (first, second))
+    both_asked = all(
+        recorded_gpus(document.record("node")).source != "none" for document in (first, second)
+    )
+    one, other = (_facts(document, both_scanned, both_asked) for document in (first, second))
+    changed = {
+        key: (one.get(key), other.get(key))
+        for key in {**one, **other}
+        if key not in one or key not in other or one[key].compared != other[key].compared
+    }
+    clues = {clue for pair in changed.values() for fact in pair if fact for clue in fact.clues}
+    found = [
+        Difference(
+            topic,
+            name,
+            a.shown if a else None,
+            b.shown if b else None,
+            topic != "finding" and bool({topic, name, name.lower()} & clues),
+        )
+        for (topic, name), (a, b) in changed.items()
+    ]
+    return sorted(found, key=lambda d: _ORDER.index("cause" if d.is_likely_cause else d.topic))
+
+
+def _facts(document: Record, with_installs: bool, with_cuda: bool) -> _Facts:
+    plain = [*_of_node(document.record("node"), with_cuda), *_of_environment(document)]
+    plain += _of_installs(document) if with_installs else ()
+    facts = {(topic, name): _Fact(text, text) for topic, name, text in plain if text}
+    return facts | (_libraries(document) | _findings(document) if with_installs else {})
+
+
+def _of_node(node: Record, with_cuda: bool) -> Iterator[tuple[str, str, str | None]]:
+    cpu, gpus = recorded_cpu(node), recorded_gpus(node)
+    yield "glibc", "glibc", node.text("glibc")
+    yield "driver", "GPU driver", "a stub" if gpus.stub else gpus.version or gpus.library
+    yield "driver", "GPU kernel module", gpus.kernel_module
+    if with_cuda:
+        yield "driver", "newest CUDA", dotted(gpus.cuda or ())
+    cards = [gpu.name for gpu in gpus.devices or gpus.installed]
+    yield "driver", "GPUs", listing([f"{cards.count(n)} x {n}" for n in sorted(set(cards))])
+    yield "cpu", "architecture", cpu.machine
+    yield "cpu", "CPU level", f"x86-64-v{cpu.x86_level}" if cpu.x86_level and cpu.flags else None
+    yield "cpu", "CPU", cpu.model
+    limit = node.optional("address_space_limit", int)
+    yield "system", "site", node.text("site")
+    yield "system", "kernel", dotted(numbers(node.text("kernel"))[:2])
+    yield "system", "page size", str(node.optional("page_size", int) or "")
+    yield "system", "ulimit -v", size(min(limit, 1 << 64)) if limit else None
+
+
+def _of_environment(document: Record) -> Iterator[tuple[str, str, str | None]]:
+    variables = recorded_variables(document) if "environment" in document.values else {}
+    for module in filter(None, variables.get("LOADEDMODULES", "").split(":")):
+        yield "module", f"module {module.partition('/')[0]}", module
+    for name, value in variables.items():
+        if not name.startswith(_UNTELLING):
+            yield "variable", name, value or "''"
+
+
+def _of_installs(document: Record) -> Iterator[tuple[str, str, str | None]]:
+    for install in document.records("installs"):
+        kind, abi = install.required("kind", str), install.optional("cxx11_abi", bool)
+        yield "torch", f"{kind} version", install.text("version") or "of no stated version"
+        yield "torch", f"{kind} LibTorch", install.text("libtorch")
+        yield "torch", f"{kind} CUDA", install.text("cuda")
+        yield "torch", f"{kind} ROCm", install.text("rocm")
+        yield "torch", f"{kind} C++ ABI", None if abi is None else "C++11" if abi else "pre-C++11"
+    hosts = sorted({load.text("host_label") for load in document.records("loads")} - {""})
+    yield "host", "host", listing(hosts)
+
+
+def _libraries(document: Record) -> _Facts:
+    """An install's own files are compared by their place in it, wherever it has been put."""
+    installs = document.records("installs")
+    roots = [(install.required("root", str), install.text("kind")) for install in installs]
+    homes = [os.path.dirname(r) if kind.endswith("-torch") else r for r, kind in roots]
+    facts: _Facts = {}
+    for load in document.records("loads"):
+        for loaded in (*load.records("objects"), *load.records("late_objects")):
+            path, via = os.path.normpath(loaded.required("path", str)), loaded.text("via")
+            real = loaded.text("real_path") or path
+            home = next((home for home in homes if is_inside(path, home)), None)
+            place = path.removeprefix(home) if home else real
+            shown = path + f" ({_VIA.get(via)})" * (via in _VIA)
+            if os.path.basename(real) != os.path.basename(path):
+                shown += f", which is {os.path.basename(real)}"
+            if length := loaded.optional("size", int):
+                shown += f", {length:,} bytes"
+            if via != "program":
+                name = os.path.basename(loaded.text("name") or path)
+                facts.setdefault(("library", name), _Fact(shown, (place, length)))
+    return facts
+
+
+def _findings(document: Record) -> _Facts:
+    facts: _Facts = {}
+    for finding in document.records("findings"):
+        rule, severity = finding.required("rule", str), finding.required("severity", str)
+        subject, message = finding.text("subject"), finding.text("message")
+        text = " ".join([subject, message, *finding.texts("evidence")])
+        clues = {topic for start, topic in _TOPIC_OF_RULE.items() if rule.startswith(start)}
+        clues |= {"glibc"} if subject.startswith("GLIBC_") else set()
+        words = [word.strip(",;:()") for word in text.split()]
+        clues |= {os.path.basename(word) for word in words if stem(word) != word}
+        clues |= {word for word in words if word.startswith("LD_")}
+        clues |= {
+            f"module {name.partition('/')[0].lower()}"
+            for before, name in itertools.pairwise(words)
+            if before == "module"
+        }
+        if severity != "note":
+            name = f"{rule} ({os.path.basename(subject)})"
+            facts["finding", name] = _Fact(f"{severity}: {message}", severity, frozenset(clues))
+    return facts

@@ -1,0 +1,166 @@
+"""Runs one command on each node of a Slurm job, and collects what each has to say."""
+
+import base64
+import contextlib
+import os
+import re
+import selectors
+import subprocess
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.node.slurm import compress_hosts, expand_hosts, gpus_by_node
+
+_MARK = "@torchdoctor"
+_LINE = re.compile(rf" *(\d+): (?:{_MARK} (node|data|exit) )?(.*)")
+# Slurm cuts a line at 1,024 bytes, and other tasks' output may then come between the pieces.
+_LINE_LENGTH = 600
+# The shell outlives a crash of the command, and tells a node that started from one that did not.
+_TASK = f'echo "{_MARK} node $SLURMD_NODENAME"; "$@" 2>&1; s=$?; echo; echo "{_MARK} exit $s"'
+_OPTIONS = [
+    *("--label", "--input=none", "--output=all", "--error=all", "--export=ALL"),
+    *("--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--job-name=preflight"),
+]
+# srun takes these as options. They describe the job's own tasks, and would clash with ours.
+_TASK_SHAPE = re.compile(
+    r"SLURM_(NTASKS.*|NPROCS|GPUS|GPUS_PER_.*|TRES_PER_TASK|CPUS_PER_GPU|.*_BIND.*|DISTRIBUTION"
+    r"|UNBUFFEREDIO)"
+)
+_SCONTROL_SECONDS = 10
+_LAST_WORDS_SECONDS = 2
+
+
+@dataclass
+class Reply:
+    """`status` is None where the task never came to an end."""
+
+    status: int | None = None
+    pieces: list[str] = field(default_factory=list)
+    last_line: str = ""  # of its other output
+
+    @property
+    def message(self) -> bytes | None:
+        try:
+            return zlib.decompress(base64.b64decode("".join(self.pieces)))
+        except (ValueError, zlib.error):
+            return None
+
+
+@dataclass(frozen=True)
+class Round:
+    nodes: tuple[str, ...]
+    replies: Mapping[str, Reply]  # from the nodes on which a task started
+    complaint: str | None = None  # srun's, if it failed
+
+
+def as_lines(message: bytes) -> str:
+    """What a task prints, for `Reply.message` to give it back."""
+    text = base64.b64encode(zlib.compress(message)).decode()
+    starts = range(0, len(text), _LINE_LENGTH)
+    return "\n" + "".join(f"{_MARK} data {text[at : at + _LINE_LENGTH]}\n" for at in starts)
+
+
+def replies_in(output: str) -> dict[str, Reply]:
+    by_task: dict[str, Reply] = {}
+    by_node = {}
+    for match in filter(None, map(_LINE.fullmatch, output.split("\n"))):
+        task, kind, text = match.groups()
+        reply = by_task.setdefault(task, Reply())
+        if kind == "node":
+            by_node[text] = reply
+        elif kind == "data":
+            reply.pieces.append(text)
+        elif kind == "exit" and text.isdecimal():
+            reply.status = int(text)
+        elif text.strip():
+            reply.last_line = text.strip()
+    return by_node
+
+
+def on_every_node(command: Sequence[str], env: Mapping[str, str], seconds: float) -> Round:
+    listed, job = env.get("SLURM_JOB_NODELIST"), env.get("SLURM_JOB_ID")
+    if not (listed and job):
+        raise TorchDoctorError("this is not a Slurm job")
+    nodes, shares = expand_hosts(listed), _gpu_shares(job, env)
+    # Left to itself, Slurm gives a lone task one GPU of a job with --gpus or --gpus-per-task.
+    steps: dict[str, list[str]] = {}
+    for node in nodes:
+        steps.setdefault(shares.get(node, ""), []).append(node)
+    own = {name: value for name, value in env.items() if not _TASK_SHAPE.fullmatch(name)}
+    own["SLURM_OVERLAP"] = "1"  # as an option, releases before 20.11 would refuse it
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for gpus, hosts in steps.items():
+            processes.append(_start(hosts, gpus, command, own))
+            stack.callback(_stop, processes[-1])
+        outputs = _outputs(processes, seconds)
+    replies = {node: reply for text in outputs for node, reply in replies_in(text).items()}
+    failed = [text for p, text in zip(processes, outputs, strict=True) if p.returncode]
+    return Round(tuple(nodes), replies, _complaint(failed[0]) if failed else None)
+
+
+def _gpu_shares(job: str, env: Mapping[str, str]) -> dict[str, str]:
+    try:
+        record = subprocess.run(
+            ["scontrol", "--details", "show", "job", job],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SCONTROL_SECONDS,
+            check=False,
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    # The number of an array's last job also stands for the whole array.
+    own = [
+        part for part in re.split(r"(?m)^(?=JobId=)", record) if part.startswith(f"JobId={job} ")
+    ]
+    return gpus_by_node("".join(own))
+
+
+def _start(
+    hosts: list[str], gpus: str, command: Sequence[str], env: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    shape = [f"--nodelist={compress_hosts(hosts)}", f"--nodes={len(hosts)}"]
+    shape += [f"--ntasks={len(hosts)}", "--ntasks-per-node=1", *[f"--gres={gpus}"] * bool(gpus)]
+    try:
+        return subprocess.Popen(
+            ["srun", *_OPTIONS, *shape, "/bin/sh", "-c", _TASK, "sh", *command],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    except OSError as error:
+        raise TorchDoctorError(f"srun cannot be started: {error.strerror}") from error
+
+
+def _outputs(processes: list[subprocess.Popen[bytes]], seconds: float) -> list[str]:
+    deadline, outputs = time.monotonic() + seconds, [bytearray() for _ in processes]
+    with selectors.DefaultSelector() as selector:
+        for process, output in zip(processes, outputs, strict=True):
+            assert process.stdout
+            selector.register(process.stdout, selectors.EVENT_READ, output)
+        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                if chunk := os.read(key.fd, 1 << 16):
+                    key.data.extend(chunk)
+                else:
+                    selector.unregister(key.fileobj)
+    return [output.decode(errors="replace") for output in outputs]
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    for nudge in (process.poll, process.terminate, process.kill):  # SIGTERM cancels the step
+        nudge()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_LAST_WORDS_SECONDS)
+            return
+
+
+def _complaint(output: str) -> str:
+    own = [line for line in output.splitlines() if line.strip() and not _LINE.fullmatch(line)]
+    return own[-1] if own else "srun did not finish"

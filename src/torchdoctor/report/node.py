@@ -1,0 +1,59 @@
+"""A node's facts, for people."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torchdoctor.core.text import count, size
+from torchdoctor.node.gpus import GpuFacts, dotted
+from torchdoctor.node.saved import SavedNode
+from torchdoctor.report.terminal import Line
+
+
+def node_lines(saved: SavedNode, site: str | None, modules: str) -> Iterator[Line]:
+    node, gpus, cpu = saved.node, saved.gpus, saved.node.cpu
+    level = f"x86-64-v{cpu.x86_level}" if cpu.x86_level else cpu.machine
+    limit = node.address_space_limit
+    rows = {
+        "node": node.name,
+        "site": site,
+        "kernel": f"{node.kernel}, with pages of {node.page_size:,} bytes",
+        "cpu": f"{cpu.model} ({level})" if cpu.model else level,
+        "glibc": saved.glibc and f"{saved.glibc} ({saved.loader})",
+        "libraries": f"{len(saved.libraries):,} names in the loader's cache and default folders",
+        "ulimit -v": size(limit) if limit else None,
+        "modules": modules.replace(":", " "),
+        "gpus": gpu_summary(gpus),
+        "driver": gpus.library or "the loader finds no libcuda.so.1",
+        "cuda": gpus.cuda and f"up to {dotted(gpus.cuda)}",
+        "visible": None if gpus.visible is None else f"CUDA_VISIBLE_DEVICES={gpus.visible}",
+        "trouble": _trouble(gpus),
+    }
+    for label, text in rows.items():
+        if text:
+            yield [(label.ljust(11), "dim"), text]
+
+
+def gpu_summary(gpus: GpuFacts) -> str:
+    kinds = Counter(
+        gpu.name + (f" ({dotted(gpu.capability)})" if gpu.capability else "")
+        for gpu in gpus.devices
+    )
+    parts = [f"{number} x {kind}" for kind, number in kinds.items()]
+    if not parts:
+        hidden = f"none of {count(len(gpus.installed), 'GPU')} is available"
+        is_unknown = gpus.timed_out or gpus.crash
+        parts = ["GPUs unknown" if is_unknown else hidden if gpus.installed else "no GPU"]
+    version = gpus.version or gpus.kernel_module
+    return ", ".join([*parts, f"driver {version}"] if version else parts)
+
+
+def _trouble(gpus: GpuFacts) -> str | None:
+    if gpus.stub:
+        return "that library is a stub, not a driver"
+    if gpus.timed_out:
+        return "the driver did not answer in time"
+    if gpus.crash:
+        return f"the driver crashed: {gpus.crash}"
+    if gpus.unasked:
+        return f"the driver could not be asked: {gpus.unasked}"
+    return f"the driver answers with error {gpus.error}" if gpus.error else None
