@@ -13,7 +13,8 @@ from torchdoctor.installs.model import Install
 from torchdoctor.node.gpus import Demand, Gpu, GpuFacts, dotted, needed_gpus, numbers
 
 _CUDA = {"libcuda", "libcudart", "libc10_cuda", "libtorch_cuda"}
-_OTHER_MAKERS = {"libamdhip64", "libtorch_hip", "libtorch_xpu", "libze_loader"}
+_AMD = {"libamdhip64", "libtorch_hip"}
+_INTEL = {"libtorch_xpu", "libze_loader"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ class Job:
 
     @property
     def uses_other_gpus(self) -> bool:
-        return bool(self.install.rocm or self._stems & _OTHER_MAKERS)
+        return bool(self.install.rocm or self._stems & _AMD) or self.uses_intel_gpus
+
+    @property
+    def uses_intel_gpus(self) -> bool:
+        return bool(self._stems & _INTEL)
 
     @property
     def cuda(self) -> tuple[int, ...]:

@@ -1,10 +1,172 @@
-"""Judges a trial load against the model."""
+"""Judges a trial load, and holds it against the model."""
 
+import os
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchdoctor.checks.case import Case
 from torchdoctor.checks.examine import Diagnosis
-from torchdoctor.core.findings import Finding, Skipped
+from torchdoctor.checks.node.cpu import cpu_evidence, cpu_remedies
+from torchdoctor.checks.node.job import Job
+from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
+from torchdoctor.core.text import listing
+from torchdoctor.evidence.dossier import Dossier
+from torchdoctor.evidence.probe.children import describe_status
+from torchdoctor.evidence.probe.trial import EXPECTED_VALUE, Trial, try_session
+from torchdoctor.installs.model import Session
+from torchdoctor.node.gpus import Demand, GpuFacts
+
+RULE = "load-failed"
+DISAGREEMENT = "probe and model disagree"  # the subject of a load that should not have worked
+_OUTPUT_LINES, _LINE_LENGTH = 6, 400
 
 
 def probe(
     diagnosis: Diagnosis, needs_gpu: bool, seconds: float
 ) -> tuple[list[Finding], list[Skipped]]:
-    return [], [Skipped("load-failed", "no trial load is known for this host")]
+    """Nothing at all comes back when the install loads and computes, as the model said."""
+    deadline = time.monotonic() + seconds
+    job = Job(diagnosis, Demand(), GpuFacts(), is_this_node=True)
+    device = "cuda" if needs_gpu and not job.uses_intel_gpus else "cpu"
+    findings: dict[tuple[str, ...], Finding] = {}
+    skipped = []
+    for session in diagnosis.sessions:
+        trial = try_session(diagnosis.world, session, device, deadline)
+        for result in _judge(job, session, trial, device):
+            if isinstance(result, Finding):
+                findings.setdefault(result.key, replace(result, install=diagnosis.install.root))
+            else:
+                skipped.append(result)
+    return list(findings.values()), list(dict.fromkeys(skipped))
+
+
+def _judge(job: Job, session: Session, trial: Trial, device: str) -> Iterator[Finding | Skipped]:
+    if trial.loaded and _should_fail(session):
+        yield _loaded_after_all(job, session, trial)
+    if trial.untried:
+        yield Skipped("probe", trial.untried)
+    elif trial.timed_out:
+        doing = "computing a tensor" if trial.loaded else "loading"
+        yield Skipped("probe", f"{trial.host} was still {doing} when the time was up")
+    elif trial.status == -signal.SIGILL:
+        yield _illegal_instruction(job, session, trial)
+    elif trial.failed or trial.value not in (None, EXPECTED_VALUE):
+        yield _failure(job, session, trial, device)
+    elif trial.value is None and job.install.kind != "plain":
+        yield Skipped("probe", f"it loads, but no tensor was computed: {trial.unable}")
+
+
+def _should_fail(session: Session) -> bool:
+    return bool(session.failing_roles & {"host", "torch"})
+
+
+def _loaded_after_all(job: Job, session: Session, trial: Trial) -> Finding:
+    rules = sorted({finding.rule for finding in job.diagnosis.errors})
+    options = "".join(f" --ignore {rule}" for rule in rules)
+    return Finding(
+        RULE,
+        "warning",
+        session.target,
+        DISAGREEMENT,
+        f"the probe and the model disagree: it does load in {trial.host}",
+        (Evidence("model", f"said that it would not{': ' * bool(rules)}{listing(rules)}"),),
+        (
+            Remedy(f"trust the probe: add{options or ' --warn-only'} to the preflight line"),
+            Remedy(
+                "report this to torchdoctor's authors, with the output of",
+                _case(job, session).command("scan", "--format", "json"),
+                is_additional=True,
+            ),
+        ),
+    )
+
+
+def _illegal_instruction(job: Job, session: Session, trial: Trial) -> Finding:
+    path = _culprit(job, session, trial)
+    name = os.path.basename(path)
+    packages = [m.package for m in job.members if m.loaded.path == path and m.package]
+    owner = f" of the package {packages[0]}" if packages else ""
+    return Finding(
+        "cpu-unsupported",
+        "error",
+        path,
+        "SIGILL",
+        f"{name}{owner} died with SIGILL, on an instruction that this CPU does not have",
+        (
+            *_circumstances(session, trial, path),
+            cpu_evidence(job.diagnosis.world.system.node.cpu),
+            Evidence("seen as", "Illegal instruction"),
+        ),
+        tuple(cpu_remedies(job, packages, name)),
+    )
+
+
+def _failure(job: Job, session: Session, trial: Trial, device: str) -> Finding:
+    path = _culprit(job, session, trial)
+    work = f"computing on the {'GPU' if device == 'cuda' else 'CPU'}" if trial.loaded else "loading"
+    remedies = [Remedy("see it happen, with all of its output", trial.again)]
+    severity: Severity = "error"
+    if trial.status is not None:
+        subject = describe_status(trial.status)
+        where = f" in {os.path.basename(path)}" if trial.culprit else ""
+        message = f"{trial.host} ended with {subject}{where}, while {work}"
+        subject = subject.partition(" (")[0]
+    elif trial.error is not None:
+        subject, message = "error", f"{work} failed in {trial.host}: {_lines(trial.error, 1)[0]}"
+    else:
+        subject, message = "value", f"{work} gave {trial.value} in place of {EXPECTED_VALUE}"
+    if trial.status == -signal.SIGBUS:
+        text = "the file is cut short, or its file system has gone: get a good copy"
+        remedies.insert(0, _case(job, session).reinstall(path) or Remedy(text))
+    elif trial.status == -signal.SIGKILL:
+        remedies.insert(
+            0, Remedy("it may have run out of memory; ask for more", "#SBATCH --mem=8G")
+        )
+    elif (
+        trial.status is None and not trial.loaded and _should_fail(session) and job.diagnosis.errors
+    ):
+        severity = "note"  # the cause has a finding of its own
+    if trial.is_stand_in and session.host and trial.status not in (None, -signal.SIGBUS):
+        severity = "warning"  # the real program may give its libraries what they missed here
+    details = [*_lines(trial.error or "", _OUTPUT_LINES)[1:], *_last_lines(trial.output)]
+    evidence = [*_circumstances(session, trial, path), *(Evidence("output", d) for d in details)]
+    return Finding(RULE, severity, path, subject, message, tuple(evidence), tuple(remedies))
+
+
+def _culprit(job: Job, session: Session, trial: Trial) -> str:
+    """The file, spelled as the model spells it."""
+    if not trial.culprit:
+        return session.target if trial.loaded else trial.loading or session.target
+    known = (o for o in session.all_objects if trial.culprit in (o.file.real_path, o.name))
+    return next((loaded.path for loaded in known), trial.culprit)
+
+
+def _circumstances(session: Session, trial: Trial, path: str) -> Iterator[Evidence]:
+    if trial.culprit:
+        yield Evidence("in" if trial.is_culprit_sure else "likely", path)
+    if trial.loading and not trial.loaded:
+        yield Evidence("probe", f"{trial.host} was loading {trial.loading}")
+    if trial.loaded:
+        return
+    if session.failing_roles:
+        yield Evidence("model", "also says that a load will fail")
+    else:
+        yield Evidence(
+            "model", "found nothing to stop the load, so the probe and the model disagree"
+        )
+
+
+def _case(job: Job, session: Session) -> Case:
+    world = job.diagnosis.world
+    return Case(session, Dossier(world, session), world.rules, ())
+
+
+def _lines(text: str, limit: int) -> list[str]:
+    lines = [line.strip()[:_LINE_LENGTH] for line in text.splitlines() if line.strip()]
+    return lines[:limit] or [""]
+
+
+def _last_lines(text: str) -> list[str]:
+    return [line for line in _lines(text, len(text))[-_OUTPUT_LINES:] if line]
