@@ -23,13 +23,12 @@ RULE = "cpu-unsupported"
 def cpu_checks(job: Job) -> Iterator[Finding | Skipped]:
     """From the firmest evidence to the weakest. Each file is reported once."""
     world, cpu = job.diagnosis.world, job.diagnosis.world.system.node.cpu
-    refused = [finding for finding in job.diagnosis.findings if finding.rule == RULE]
-    yield from refused
     if not cpu.flags:
         yield Skipped(RULE, f"the instructions of {job.here}'s CPU are not known")
         return
     targets = Targets(world.rules.table.cpu_target, cpu)
-    paths = {finding.object for finding in refused}
+    # Where the loader itself refuses a file, scan has said so already.
+    paths = {finding.object for finding in job.diagnosis.findings if finding.rule == RULE}
     left = []
     for member in job.members:
         if member.loaded.path in paths or member.loaded.elf.machine != cpu.machine:

@@ -66,9 +66,9 @@ def failure(job: Job, found: FoundDriver | None) -> Finding:
         message = f"the GPU driver does not start on {job.here} (error {gpus.error})"
     if known.rule == "driver-too-old":
         remedies += other_build(job)
-    is_suspect = known.rule == "driver-mismatch" or gpus.crash
-    is_compat = "compat" in path or (gpus.version and gpus.version != gpus.kernel_module)
-    remedies.append((_drop(job, found) if is_suspect and is_compat else None) or job.avoid_node())
+    is_suspect = known.rule == "driver-mismatch" or (gpus.crash and "compat" in path)
+    dropping = _drop(job, found) if is_suspect else None
+    remedies += filter(None, [dropping, job.avoid_node()])
     return Finding(
         known.rule, job.severity, path, DRIVER, message, tuple(evidence), tuple(remedies)
     )

@@ -43,7 +43,9 @@ def probe(
 
 
 def _judge(job: Job, session: Session, trial: Trial, device: str) -> Iterator[Finding | Skipped]:
-    if trial.loaded and _should_fail(session):
+    # Libraries can be opened one by one, however much else of the install is absent.
+    is_proof = trial.loaded and (trial.value is not None or not session.absences)
+    if is_proof and _should_fail(session):
         yield _loaded_after_all(job, session, trial)
     if trial.untried:
         yield Skipped("probe", trial.untried)

@@ -12,12 +12,14 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 MARK = "torchdoctor says "  # starts a line of ours, among whatever else a child prints
 _KEPT_BYTES = 1 << 18
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.1
+_LONGEST_SECONDS = 10**6
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def run_child(argv: Sequence[str], env: Mapping[str, str], deadline: float) -> E
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=_forbid_core_files,  # noqa: PLW1509 - it takes no lock
+            preexec_fn=partial(_confine, deadline),  # noqa: PLW1509 - it takes no lock
         )
     except (OSError, ValueError) as error:
         return Ending(127, stderr=f"{argv[0]}: {getattr(error, 'strerror', None) or error}")
@@ -83,8 +85,12 @@ def run_child(argv: Sequence[str], env: Mapping[str, str], deadline: float) -> E
             pipe.close()
 
 
-def _forbid_core_files() -> None:
+def _confine(deadline: float) -> None:
+    """No core file, and an alarm that ends the child even if we are killed first."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.alarm(int(min(max(deadline - time.monotonic(), 0), _LONGEST_SECONDS)) + 3)
 
 
 def _collect(child: "subprocess.Popen[bytes]", deadline: float) -> Ending:

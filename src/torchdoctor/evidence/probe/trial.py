@@ -106,6 +106,8 @@ def _without_running(
         linked = _link(world, process, deadline)
         if not linked.loaded:
             return linked
+    elif session.failing_roles:  # opening each file by its path would hide the reason
+        return Trial("Python", untried=f"{program.path} cannot be made to load it without running")
     objects = [o for o in dependencies_first(list(session.objects)) if not o.elf.is_program]
     # Python finds the system's libraries by itself, in the builds that suit its own glibc.
     own = [o for o in objects if o.place.via not in _SYSTEM or is_torch_library(o.file_name)]

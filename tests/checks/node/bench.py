@@ -1,0 +1,98 @@
+"""Node checks on small installs, with the real loader and a stand-in driver."""
+
+import functools
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+
+import torchdoctor
+from fixtures import founding, gpu
+from tests.support import PLAIN_ENV, execute
+from torchdoctor.checks.node.examine import check_node
+from torchdoctor.checks.node.probe import probe
+from torchdoctor.evidence.gpu.driver import ask_driver
+from torchdoctor.node.cpu import Cpu
+from torchdoctor.node.gpus import Demand
+
+_V2 = "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"
+_V3 = f"{_V2} abm avx avx2 bmi1 bmi2 f16c fma movbe xsave"
+_V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
+NEHALEM, HASWELL, SKYLAKE = (Cpu("x86_64", flags=frozenset(f.split())) for f in (_V2, _V3, _V4))
+JOB = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "g17"}
+on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs x86-64")
+_CU_INIT = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0), flush=True)"
+
+
+def cu_init(env):
+    """What the real loader and the library that it finds make of cuInit; None if there is none."""
+    words = execute(sys.executable, "-IS", "-c", _CU_INIT, env=env).stdout.split("\n")
+    return next((int(word) for word in words if word.isdigit()), None)
+
+
+@functools.cache
+def _has_driver():
+    return cu_init({}) is not None
+
+
+def require_no_driver():
+    if _has_driver():
+        pytest.skip("this machine has a GPU driver")
+
+
+class Outcome:
+    def __init__(self, findings, skipped):
+        self.findings = findings
+        self.skipped = {item.check: item.reason for item in skipped}
+        self.rules = [f"{finding.severity} {finding.rule}" for finding in findings]
+        self.commands = [r.command for f in findings for r in f.remedies if r.command]
+        self.text = "\n".join(
+            line for f in findings for line in (f.message, *(text for _, text in f.evidence))
+        )
+
+
+def diagnose(path, env=None, **options):
+    env = PLAIN_ENV | {name: str(value) for name, value in (env or {}).items()}
+    options = torchdoctor.Options(env=env, unset=tuple(os.environ), **options)
+    (diagnosis,) = torchdoctor.scan(path, options).diagnoses
+    return diagnosis
+
+
+def facts_for(diagnosis, seconds=60):
+    return ask_driver(diagnosis.world, diagnosis.sessions[0], seconds)
+
+
+def check(path, env=None, *, cpu=None, facts=None, saved=None, host=None, **demand):
+    diagnosis = diagnose(path, env, host=host)
+    if cpu:
+        world = diagnosis.world
+        system = replace(world.system, node=replace(world.system.node, cpu=cpu))
+        diagnosis = replace(diagnosis, world=replace(world, system=system))
+    gpus = saved or facts or facts_for(diagnosis)
+    findings, skipped = check_node(diagnosis, Demand(**demand), gpus, is_this_node=not saved)
+    assert all(finding.install == diagnosis.install.root for finding in findings)
+    assert {finding.rule for finding in findings} <= set(diagnosis.world.rules.names)
+    return Outcome(findings, skipped)
+
+
+def try_out(path, env=None, *, needs_gpu=False, seconds=120, **options):
+    return Outcome(*probe(diagnose(path, env, **options), needs_gpu, seconds))
+
+
+def with_driver(build, cards=(gpu.A100,), **options):
+    return {"LD_LIBRARY_PATH": gpu.driver(build, cards, **options)}
+
+
+def libtorch(build, *containers, version="2.7.1+cu126", **options):
+    """A LibTorch tree, whose libtorch_cuda.so holds the given GPU code."""
+    own = {"runpath": "$ORIGIN"}
+    build.file("libtorch/build-version", version)
+    needs = [build.lib("libtorch/lib/libtorch_cpu.so").name]
+    if "+cu" in version:
+        code = gpu.section_source(gpu.fatbin(*containers or ["sm_70 sm_80 sm_90"]))
+        runtime = build.lib(f"libtorch/lib/{founding.CUDART}", **options)
+        cuda = build.lib("libtorch/lib/libtorch_cuda.so", code=code, needs=[runtime.name], **own)
+        needs.append(cuda.name)
+    build.lib("libtorch/lib/libtorch.so", needs=needs, **own)
+    return build.folder / "libtorch"
