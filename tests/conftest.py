@@ -1,6 +1,7 @@
 import pytest
 
 from fixtures.builder import Builder
+from tests.shell import Shell
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +12,8 @@ def build_cache(tmp_path_factory):
 @pytest.fixture
 def build(tmp_path, build_cache):
     return Builder(tmp_path, build_cache)
+
+
+@pytest.fixture
+def shell(build, monkeypatch):
+    return Shell(build, monkeypatch)

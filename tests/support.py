@@ -74,3 +74,10 @@ def snapshot(folder):
         return os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
 
     return {p.relative_to(folder): (p.lstat().st_mode, content(p)) for p in folder.rglob("*")}
+
+
+# Root ignores file modes unless it gives up these capabilities.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.getuid() == 0)
+needs_file_modes = pytest.mark.skipif(
+    os.getuid() == 0 and not shutil.which("setpriv"), reason="root ignores file modes"
+)

@@ -100,3 +100,9 @@ def test_cycle_of_filters_crashes_the_loader(lab):
     assert lab.check(lab.lib("libtop.so", needs=["liba.so"], rpath="$ORIGIN")).fails_with(
         "status -11"
     )
+
+
+def test_filtee_of_the_dlopen_target_is_not_relocated_by_old_loaders(lab):
+    lab.lib("libfiltee.so", reads=["nowhere"])
+    top = lab.lib("libtop.so", flags=["--filter", "libfiltee.so"], rpath="$ORIGIN")
+    assert lab.check(top).ok == (lab.glibc.release < (2, 28))

@@ -10,7 +10,9 @@ from torchdoctor.core.rules import Rules
 from torchdoctor.core.text import command
 from torchdoctor.evidence.dossier import Dossier
 from torchdoctor.installs.model import Install, Role, Session
+from torchdoctor.loader import trace
 from torchdoctor.loader.faults import Fault, UnboundSymbol
+from torchdoctor.loader.objects import Attempt, LoadedObject
 
 F = TypeVar("F", bound=Fault, covariant=True)
 K = TypeVar("K")
@@ -64,6 +66,16 @@ class Case:
                 left.append(problem)
         self._open = left
         return claimed
+
+    @property
+    def fails(self) -> bool:
+        return any(problem.stops_the_load for problem in self.all_problems)
+
+    def passed_over(self, winner: LoadedObject) -> list[Attempt]:
+        """The copies of a library that lay further along the paths of those who got `winner`."""
+        process = self.session.process
+        lookups = (lookup for _, lookup in self.session.lookups() if lookup.found is winner)
+        return [a for lookup in lookups if process for a in trace.passed_over(process, lookup)]
 
     def command(self, verb: str, *arguments: str) -> str:
         """A torchdoctor command for this install, with the options of the present one."""

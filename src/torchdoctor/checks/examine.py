@@ -8,13 +8,16 @@ from torchdoctor.checks import (
     extensions,
     files,
     glibc,
+    hosts,
     libraries,
+    limits,
     packages,
     programs,
+    runtimes,
     search_paths,
     shadowing,
-    startup,
     symbols,
+    versions,
 )
 from torchdoctor.checks.case import Case
 from torchdoctor.core.findings import SEVERITIES, Finding, Skipped
@@ -27,24 +30,26 @@ from torchdoctor.installs.sessions import Hosting, sessions
 
 # From the most specific cause to the least: an earlier check claims the faults that it explains.
 _CHECKS: tuple[Callable[[Case], Iterable[Finding]], ...] = (
-    completeness.hosts,
+    hosts.wrong_hosts,
     completeness.incomplete_installs,
-    completeness.shadowed_installs,
+    hosts.shadowed_installs,
     programs.interpreters,
+    limits.noexec_mounts,
     files.bad_files,
     glibc.glibc_conflicts,
-    shadowing.two_torches,
+    runtimes.two_torches,
     shadowing.shadowed_libraries,
     shadowing.mixed_families,
     extensions.extension_mismatches,
     packages.package_conflicts,
     libraries.missing_libraries,
-    symbols.missing_versions,
+    versions.missing_versions,
     symbols.undefined_symbols,
-    startup.executable_stacks,
-    startup.static_tls,
-    startup.cpu_levels,
-    shadowing.duplicate_runtimes,
+    limits.executable_stacks,
+    limits.static_tls,
+    limits.address_space,
+    limits.cpu_levels,
+    runtimes.duplicate_runtimes,
     programs.unlinked_backends,
     search_paths.search_path_entries,
 )
@@ -93,8 +98,8 @@ def examine(world: World, install: Install, inquiry: Inquiry) -> Diagnosis:
         if finding.rule not in inquiry.ignored:
             unique.setdefault(finding.key, finding)
     skipped = [item for session in modelled for item in session.skipped]
-    undecided = sum(s.process.relocator.undecided for s in modelled if s.process)
-    if undecided and any(session.failing_roles for session in modelled):
+    steps = [step for s in modelled for step in s.steps if step.role not in ("optional", "late")]
+    if undecided := sum(step.load.undecided for step in steps):
         reason = f"{count(undecided, 'symbol')} may come from a library that did not load"
         skipped.append(Skipped("undefined-symbol", reason))
     return Diagnosis(

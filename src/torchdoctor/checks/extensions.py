@@ -1,25 +1,24 @@
 """extension-mismatch: a package that was built for another torch."""
 
-import re
 from collections.abc import Iterator
 
 from torchdoctor.checks import wording
 from torchdoctor.checks.case import Case, Problem, grouped, severity
 from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.names import major, matches_any, stem
-from torchdoctor.elf.image import ElfError
+from torchdoctor.elf.string_abi import has_other_string_abi, uses_new_string
 from torchdoctor.evidence.packages import UnmetPin
 from torchdoctor.installs.libtorch import is_torch_library
-from torchdoctor.loader.faults import Fault, NotFound, UnboundSymbol
-
-_NEW_STRING, _OLD_STRING = b"__cxx11", b"Ss"
-_NAME_PART = re.compile(rb"\d+")
+from torchdoctor.loader.faults import Fault, Mismatch, NotFound, UnboundSymbol
 
 
 def extension_mismatches(case: Case) -> Iterator[Finding]:
     if case.install.kind != "python-torch":
         return
     problems = case.claim(Fault, lambda p: p.role == "extension" and _is_mismatch(case, p.fault))
+    labels = {problem.label for problem in problems}
+    # A build for another torch also lacks what it expected that torch to bring.
+    problems += case.claim(Mismatch, lambda p: p.role == "extension" and p.label in labels)
     broken = grouped(problems, lambda problem: problem.label)
     extensions = {s.label: s for s in reversed(case.session.steps) if s.role == "extension"}
     for package, step in reversed(extensions.items()):
@@ -39,12 +38,9 @@ def _is_mismatch(case: Case, fault: Fault) -> bool:
         return not case.around.exists(f"{case.install.lib_folder}/{name}")
     if stem(name) == "libcudart":
         return major(name) != cuda
-    others = [o for o in case.session.objects if stem(o.file_name) == stem(name)]
-    return (
-        case.rules.library(name).vendor
-        and bool(others or not cuda)
-        and not case.rules.library(name).driver
-    )
+    known = case.rules.library(name)
+    has_other_major = any(stem(o.file_name) == stem(name) for o in case.session.objects)
+    return known.vendor and not known.driver and (has_other_major or not cuda)
 
 
 def _finding(
@@ -65,15 +61,12 @@ def _finding(
     elif missing:
         cause = "another CUDA build of torch" if install.cuda else "a CUDA build of torch"
     elif other_abi:
-        value = int(_NEW_STRING in other_abi.symbol.name)
+        value = int(uses_new_string(other_abi.symbol.name))
         cause = f"the other C++ string ABI (_GLIBCXX_USE_CXX11_ABI={value})"
     else:
         cause = pin.wanted if pin else "another release of torch"
-    first = faults[0] if faults else None
-    if isinstance(first, UnboundSymbol | NotFound):
-        path = (
-            first.requester if isinstance(first, UnboundSymbol) else first.lookup.requester
-        ).path
+    if faults and isinstance(faults[0], Mismatch):
+        path = faults[0].requester.path
     return Finding(
         "extension-mismatch",
         severity(problems),
@@ -96,7 +89,7 @@ def _remedies(case: Case, package: str, pin: UnmetPin | None) -> Iterator[Remedy
     elif pin:
         text = f"install the {package} that was made for {build}"
         yield Remedy(text, packages.install_command("--upgrade", package, f"torch=={version}"))
-        yield Remedy("or the torch that it asks for", packages.install_command(pin.wanted))
+        yield Remedy("install the torch that it asks for", packages.install_command(pin.wanted))
     else:
         text = f"reinstall it from a build for {build}, or from source"
         arguments = ["--no-cache-dir", "--no-build-isolation", package]
@@ -104,27 +97,5 @@ def _remedies(case: Case, package: str, pin: UnmetPin | None) -> Iterator[Remedy
 
 
 def _has_other_abi(case: Case, fault: UnboundSymbol) -> bool:
-    """Whether torch has the same function, spelled with the other kind of std::string."""
-    name = fault.symbol.name
-    start, is_new = _qualified_name(name), _NEW_STRING in name or b"B5cxx11" in name
-    for loaded in case.session.objects if start else ():
-        if is_torch_library(loaded.file_name):
-            try:
-                namesakes = [n for n in loaded.elf.symbols.hashed_names if n.startswith(start)]
-            except ElfError:
-                continue
-            for other in namesakes:
-                uses_old = _OLD_STRING in (other if is_new else name)[len(start) :]
-                is_tagged = b"B5cxx11" in (name if is_new else other)
-                if (b"cxx11" in other) != is_new and (uses_old or is_tagged):
-                    return True
-    return False
-
-
-def _qualified_name(mangled: bytes) -> bytes:
-    """The start of a mangled name, up to where its parameters or template arguments begin."""
-    prefix = re.match(rb"_ZN?K?", mangled)
-    at = prefix.end() if prefix else 0
-    while prefix and (length := _NAME_PART.match(mangled, at)):
-        at = length.end() + int(length.group()[:6])
-    return mangled[:at] if prefix and at > prefix.end() else b""
+    libraries = [o.elf for o in case.session.objects if is_torch_library(o.file_name)]
+    return any(has_other_string_abi(elf, fault.symbol.name) for elf in libraries)

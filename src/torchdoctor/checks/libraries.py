@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from torchdoctor.checks import wording
 from torchdoctor.checks.case import Case, Problem, grouped, name_of, severity
-from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity
+from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.text import command, count, listing
+from torchdoctor.evidence.copies import Copy
 from torchdoctor.installs.libtorch import is_torch_library
 from torchdoctor.loader.defects import Kind
 from torchdoctor.loader.faults import NotFound
@@ -24,39 +25,26 @@ def missing_libraries(case: Case) -> Iterator[Finding]:
 
 
 def _finding(case: Case, name: str, problems: list[Problem[NotFound]]) -> Finding:
-    lookup, is_late = problems[0].fault.lookup, problems[0].role == "late"
-    near = [a.place.folder for a in lookup.attempts if a.place.via in ("rpath", "runpath")]
-    near = list(dict.fromkeys(case.around.tidy(f) for f in [*near, lookup.requester.origin]))
+    lookup = problems[0].fault.lookup
+    own = [a.place.folder for a in lookup.attempts if a.place.owner]
+    near = list(dict.fromkeys(map(case.around.tidy, [*own, lookup.requester.origin])))
     copies = case.dossier.finder.copies(name, near)
-    evidence = [
-        *_searched(case, lookup),
-        *_obstacles(case, lookup),
-        *wording.found_evidence(copies),
-    ]
-    others = dict.fromkeys(p.fault.lookup.requester.file_name for p in problems)
-    if len(others) > 1:
-        evidence.insert(0, Evidence("also for", listing(list(others)[1:])))
-    if not copies:
-        for path in case.dossier.finder.other_majors(name, near)[:2]:
-            evidence.append(Evidence("found", f"{path}, which is another major version"))
-    level, remedies = severity(problems), list(_advice(case, lookup))
-    if excuse := _excuse(case, problems):
-        level, remedies = excuse
-    remedies += wording.module_remedies(case, copies)
-    if not (remedies or wording.provisions(name, copies)):
-        remedies += wording.package_remedies(case, name)
-        remedies += filter(None, [case.reinstall(lookup.requester.path)] * is_torch_library(name))
+    _, *others = dict.fromkeys(p.fault.lookup.requester.file_name for p in problems)
+    evidence = [Evidence("also for", listing(others))] if others else []
+    evidence += [*_searched(case, lookup), *_obstacles(case, lookup)]
+    evidence += wording.found_evidence(copies)
+    for path in [] if copies else case.dossier.finder.other_majors(name, near)[:2]:
+        evidence.append(Evidence("found", f"{path}, which is another major version"))
+    is_searched_for = lookup.kind != "preload" and "/" not in name
     return Finding(
-        "late-library-missing" if is_late else "missing-library",
-        level,
+        "late-library-missing" if problems[0].role == "late" else "missing-library",
+        "note" if _is_excused(case, problems) else severity(problems),
         lookup.requester.path,
         name,
         _message(lookup, problems[0]),
         tuple(evidence),
-        tuple(remedies) or (case.inspect(name),),
-        cures=wording.provisions(name, copies)
-        if lookup.kind != "preload" and "/" not in name
-        else (),
+        tuple(_remedies(case, lookup, copies)) or (case.inspect(name),),
+        cures=wording.provisions(name, copies) if is_searched_for else (),
         wanted=(name,),
     )
 
@@ -70,24 +58,35 @@ def _message(lookup: Lookup, problem: Problem[NotFound]) -> str:
     return f"{text}; that will fail {problem.label}" if problem.role == "late" else text
 
 
-def _excuse(case: Case, problems: list[Problem[NotFound]]) -> tuple[Severity, list[Remedy]] | None:
+def _is_excused(case: Case, problems: list[Problem[NotFound]]) -> bool:
     """The misses that are no fault of the install's."""
-    lookup = problems[0].fault.lookup
-    if case.rules.library(lookup.name).driver:
-        text = "this is the GPU driver, which only nodes with a GPU have; check on one of those"
-        is_optional = all(problem.role in ("extension", "late") for problem in problems)
-        remedy = Remedy(text, f"srun --gpus=1 {case.command('scan')}")
-        return "note" if is_optional else severity(problems), [remedy]
-    if (
-        case.session.host is None
-        and ".cpython-" in case.session.target
-        and is_torch_library(lookup.name)
-    ):
+    name = problems[0].fault.lookup.name
+    torch_loads = all(problem.role in ("extension", "late") for problem in problems)
+    return (case.rules.library(name).driver and torch_loads) or _comes_with_import(case, name)
+
+
+def _comes_with_import(case: Case, name: str) -> bool:
+    is_lone_extension = case.session.host is None and ".cpython-" in case.session.target
+    return is_lone_extension and is_torch_library(name)
+
+
+def _remedies(case: Case, lookup: Lookup, copies: list[Copy]) -> list[Remedy]:
+    name = lookup.name
+    if _comes_with_import(case, name):
         text = "torch is imported first and supplies it; check the extension in its environment"
-        return "note", [
-            Remedy(text, f'torchdoctor scan "$VIRTUAL_ENV" {command(case.session.target)}')
-        ]
-    return None
+        return [Remedy(text, f'torchdoctor scan "$VIRTUAL_ENV" {command(case.session.target)}')]
+    if driver := next((copy for copy in copies if copy.source == "driver"), None):
+        line = wording.export("LD_LIBRARY_PATH", os.path.dirname(driver.path))
+        return [Remedy("put the driver's folder back on the search path", line)]
+    if case.rules.library(name).driver:
+        text = "this is the GPU driver, which only nodes with a GPU have; check on one of those"
+        return [Remedy(text, f"srun --gpus=1 {case.command('scan')}")]
+    remedies = list(dict.fromkeys([*_advice(case, lookup), *wording.module_remedies(case, copies)]))
+    if remedies or wording.provisions(name, copies):
+        return remedies
+    is_own_part = is_torch_library(name) or lookup.kind == "dlopen"
+    reinstall = case.reinstall(lookup.requester.path) if is_own_part else None
+    return [reinstall] if reinstall else list(wording.package_remedies(case, name))
 
 
 def _searched(case: Case, lookup: Lookup) -> Iterator[Evidence]:
@@ -117,24 +116,17 @@ def _obstacles(case: Case, lookup: Lookup) -> Iterator[Evidence]:
 
 
 def _advice(case: Case, lookup: Lookup) -> Iterator[Remedy]:
-    given: set[str] = set()
+    """For what stood in the way of the search."""
     for attempt in lookup.attempts:
-        target, kind = case.around.link_target(attempt.path), attempt.defect and attempt.defect.kind
-        site = case.around.site_of(target) or case.around.site_of(attempt.path)
+        path, kind = attempt.path, attempt.defect and attempt.defect.kind
+        target = case.around.link_target(path)
+        site = case.around.site_of(target) or case.around.site_of(path)
         if repository := case.around.unmounted(target):
             text = (site and site.unmounted_advice) or "use a node that mounts it, or tell support"
-            remedy = Remedy(text, command("cvmfs_config", "probe", name_of(repository)))
+            yield Remedy(text, command("cvmfs_config", "probe", name_of(repository)))
         elif kind is Kind.DANGLING and site and site.dangling_advice:
-            remedy = Remedy(site.dangling_advice, command("ls", "-l", attempt.path))
-        elif kind is Kind.UNREADABLE and case.around.exists(attempt.path):
-            remedy = Remedy(
-                "have its owner make it readable", command("chmod", "a+r", attempt.path)
-            )
+            yield Remedy(site.dangling_advice, command("ls", "-l", path))
+        elif kind is Kind.UNREADABLE and case.around.exists(path):
+            yield Remedy("have its owner make it readable", command("chmod", "a+r", path))
         elif kind is Kind.UNREADABLE:
-            folder = os.path.dirname(attempt.path)
-            remedy = Remedy("see which folder on the way is closed", command("namei", "-l", folder))
-        else:
-            continue
-        if remedy.text not in given:
-            given.add(remedy.text)
-            yield remedy
+            yield Remedy("see which folder on the way is closed", command("namei", "-l", path))

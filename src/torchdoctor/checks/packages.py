@@ -1,5 +1,6 @@
 """package-conflict: wheels that overwrite each other, break a pin or have lost files."""
 
+import os
 from collections.abc import Collection, Iterator
 
 from torchdoctor.checks import wording
@@ -8,56 +9,48 @@ from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.text import count, listing
 from torchdoctor.evidence.packages import SharedFiles, UnmetPin
 from torchdoctor.installs.python.distributions import Distribution
-from torchdoctor.loader.faults import Fault, MissingVersion, NotFound, UnboundSymbol
+from torchdoctor.loader.faults import Fault, Mismatch, NotFound
 
 
 def package_conflicts(case: Case) -> Iterator[Finding]:
     packages = case.dossier.packages
     for shared in packages.shared_files():
         yield _shared(case, shared)
-    for distribution, lost in packages.lost_files():
-        # A file that has only moved is a missing library, which a repair can point at.
-        lost = [p for p in lost if not _has_moved(case, p) and not _is_reported(case, p)]  # noqa: PLW2901
-        if lost:
+    for distribution, gone in packages.lost_files():
+        if lost := [path for path in gone if not _has_better_finding(case, path)]:
             yield _lost(case, distribution, lost)
     pins = list({pin.name: pin for pin in packages.unmet_pins()}.values())
     for pin in pins:
         if pin.installed:
             yield _wrong_version(case, pin, pin.installed)
-    if absent := [pin for pin in pins if not pin.installed and "triton" not in pin.name]:
-        yield from _not_installed(case, absent)
+    absent = [pin for pin in pins if not pin.installed and "triton" not in pin.name]
+    # Where a library is missed as well, that finding says it all.
+    if absent and not any(p.stops_the_load and _missing_name(p.fault) for p in case.all_problems):
+        yield _not_installed(case, absent)
 
 
-def _has_moved(case: Case, path: str) -> bool:
-    return any(c.source in ("twin", "install") for c in case.dossier.finder.copies(name_of(path)))
+def _has_better_finding(case: Case, path: str) -> bool:
+    """It has only moved, so a repair can point at it; or another rule says what it was for."""
+    name = name_of(path)
+    copies = case.dossier.finder.copies(name, [os.path.dirname(path)])
+    has_moved = any(copy.source in ("twin", "install") for copy in copies)
+    roles = {p.role for p in case.all_problems if _missing_name(p.fault) == name}
+    return has_moved or roles == {"late"} or name.startswith(("_C.", "libtorch_global_deps"))
 
 
-def _is_reported(case: Case, path: str) -> bool:
-    """As an incomplete install, or as a late load that will fail."""
-    late = [
-        p.fault for p in case.all_problems if p.role == "late" and isinstance(p.fault, NotFound)
-    ]
-    is_late = any(fault.lookup.name == name_of(path) for fault in late)
-    is_early = any(
-        isinstance(p.fault, NotFound) and p.stops_the_load and p.fault.lookup.name == name_of(path)
-        for p in case.all_problems
-    )
-    return (is_late and not is_early) or name_of(path).startswith(("_C.", "libtorch_global_deps"))
+def _missing_name(fault: Fault) -> str | None:
+    return fault.lookup.name if isinstance(fault, NotFound) else None
 
 
 def _caused_by(case: Case, paths: Collection[str]) -> list[Problem[Fault]]:
     """The faults that the wrong release of these files, or their absence, would explain."""
 
     def is_explained(problem: Problem[Fault]) -> bool:
-        fault = problem.fault
-        if isinstance(fault, NotFound):
-            return fault.lookup.name in map(name_of, paths)
-        if not isinstance(fault, MissingVersion | UnboundSymbol):
-            return False
-        suspect = (
-            fault.provider if isinstance(fault, MissingVersion) else wording.suspect(case, fault)
-        )
-        return suspect is not None and case.around.tidy(suspect.path) in paths
+        if isinstance(problem.fault, Mismatch) and (
+            suspect := wording.suspect(case, problem.fault)
+        ):
+            return case.around.tidy(suspect.path) in paths
+        return _missing_name(problem.fault) in set(map(name_of, paths))
 
     return case.claim(Fault, is_explained)
 
@@ -115,19 +108,14 @@ def _wrong_version(case: Case, pin: UnmetPin, installed: Distribution) -> Findin
     )
 
 
-def _not_installed(case: Case, pins: list[UnmetPin]) -> Iterator[Finding]:
-    # Where a library is missed as well, that finding says it all.
-    if not any(isinstance(p.fault, NotFound) and p.stops_the_load for p in case.all_problems):
-        yield Finding(
-            "package-conflict",
-            "warning",
-            case.install.root,
-            pins[0].name,
-            f"torch needs {count(len(pins), 'package')} that the environment does not have",
-            (Evidence("missing", listing([pin.wanted for pin in pins])),),
-            (
-                Remedy(
-                    "install them", case.dossier.packages.install_command(*(p.wanted for p in pins))
-                ),
-            ),
-        )
+def _not_installed(case: Case, pins: list[UnmetPin]) -> Finding:
+    wanted = [pin.wanted for pin in pins]
+    return Finding(
+        "package-conflict",
+        "warning",
+        case.install.root,
+        pins[0].name,
+        f"torch needs {count(len(pins), 'package')} that the environment does not have",
+        (Evidence("missing", listing(wanted)),),
+        (Remedy("install them", case.dossier.packages.install_command(*wanted)),),
+    )

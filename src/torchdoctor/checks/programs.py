@@ -3,80 +3,80 @@
 from collections.abc import Iterator
 
 from torchdoctor.checks.case import Case, name_of
-from torchdoctor.core.cures import SetInterpreter
+from torchdoctor.core.cures import Cure, SetInterpreter
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity
 from torchdoctor.core.text import command, listing
-from torchdoctor.loader.faults import BadInterpreter, MissingVersion, NotFound, UnboundSymbol
+from torchdoctor.loader.faults import BadInterpreter
+
+_BACKENDS = ("libtorch_cuda.so", "libtorch_hip.so")
 
 
 def interpreters(case: Case) -> Iterator[Finding]:
     for problem in case.claim(BadInterpreter):
-        fault = problem.fault
-        message = f"{name_of(fault.program)} asks for the loader {fault.interpreter}, which {fault.reason}"
+        program, loader = problem.fault.program, problem.fault.interpreter
+        message = f"{name_of(program)} asks for the loader {loader}, which {problem.fault.reason}"
         evidence = [Evidence("seen as", '"No such file or directory", for a program that exists')]
-        if repository := case.around.unmounted(fault.interpreter):
+        if repository := case.around.unmounted(loader):
             evidence.append(Evidence("because", f"{repository} is not mounted on this node"))
-        yield _foreign(case, fault.program, fault.interpreter, "error", message, evidence)
+        yield _foreign(case, program, loader, "error", message, evidence)
     yield from _outside_the_prefix(case)
-    helper = f"{case.install.root}/bin/torch_shm_manager"
-    loader = case.dossier.interpreter_of(helper) if case.install.kind == "python-torch" else None
-    if loader and not case.around.exists(loader):
-        message = f"torch_shm_manager asks for the loader {loader}, which does not exist"
-        evidence = [Evidence("hits", "data loaders that share memory through files")]
-        yield _foreign(case, helper, loader, "warning", message, evidence)
+    yield from _shared_memory_manager(case)
 
 
 def unlinked_backends(case: Case) -> Iterator[Finding]:
-    install, session = case.install, case.session
-    if (
-        not install.is_program
-        or not session.objects
-        or any(p.stops_the_load for p in case.all_problems)
-    ):
+    if not case.install.is_program or case.fails:
         return
-    for backend in ("libtorch_cuda.so", "libtorch_hip.so"):
-        path = f"{install.lib_folder}/{backend}"
-        if case.around.exists(path) and all(o.file_name != backend for o in session.objects):
-            flags = "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--no-as-needed"
-            build = case.dossier.build_tree.folder if case.dossier.build_tree else "build"
-            line = f"{command('cmake', flags, build)} && {command('cmake', '--build', build)}"
-            yield Finding(
-                "unlinked-backend",
-                "warning",
-                install.main,
-                backend,
-                f"{name_of(install.main)} does not load {backend}, so torch will say that it has no GPU",
-                (
-                    Evidence("unused", path),
-                    Evidence("likely", "the linker's --as-needed dropped it"),
-                ),
-                (Remedy(f"link with -Wl,--no-as-needed before -l{backend[3:-3]}", line),),
-            )
+    loaded = {member.file_name for member in case.session.objects}
+    for backend in _BACKENDS:
+        path = f"{case.install.lib_folder}/{backend}"
+        if loaded and backend not in loaded and case.around.exists(path):
+            yield _unlinked(case, path)
+
+
+def _unlinked(case: Case, path: str) -> Finding:
+    program, backend, tree = case.install.main, name_of(path), case.dossier.build_tree
+    build = tree.folder if tree else "build"
+    configure = command("cmake", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--no-as-needed", build)
+    text = f"link with -Wl,--no-as-needed before -l{backend[3:-3]}"
+    return Finding(
+        "unlinked-backend",
+        "warning",
+        program,
+        backend,
+        f"{name_of(program)} does not load {backend}, so torch will say that it has no GPU",
+        (Evidence("unused", path), Evidence("likely", "the linker's --as-needed dropped it")),
+        (Remedy(text, f"{configure} && {command('cmake', '--build', build)}"),),
+    )
+
+
+def _shared_memory_manager(case: Case) -> Iterator[Finding]:
+    manager = f"{case.install.root}/bin/torch_shm_manager"
+    loader = case.dossier.interpreter_of(manager) if case.install.kind == "python-torch" else None
+    if loader and not case.around.exists(loader):
+        message = f"torch_shm_manager asks for the loader {loader}, which does not exist"
+        evidence = [Evidence("hits", "data loaders that share memory through files")]
+        yield _foreign(case, manager, loader, "warning", message, evidence)
 
 
 def _outside_the_prefix(case: Case) -> Iterator[Finding]:
-    """A program that the machine's loader starts, but that takes libraries from a prefix."""
+    """A program that the machine's loader starts, where a software stack has its own."""
+
+    def is_in_prefix(path: str | None) -> bool:
+        site = case.around.site_of(path) if path else None
+        return bool(site and site.own_loader)
+
     process = case.session.process
-    if process is None or process.program.elf.linkage.interpreter is None:
+    loader = process.program.elf.linkage.interpreter if process else None
+    if process is None or loader is None or is_in_prefix(loader):
         return
-    program, loader = process.program.path, process.settings.build.path
-    own_site = case.around.site_of(loader)
-    if own_site and own_site.own_loader:
-        return
-    sites = {
-        o: case.around.site_of(o.path) for o in case.session.objects if o is not process.program
-    }
-    mixed = [loaded for loaded, site in sites.items() if site and site.own_loader]
-    usual = case.around.usual_loader(process.settings.build.machine)
-    usual_site = case.around.site_of(usual) if usual else None
-    is_displaced = bool(usual_site and usual_site.own_loader)
-    kinds = NotFound | MissingVersion | UnboundSymbol
-    fails = any(p.stops_the_load and isinstance(p.fault, kinds) for p in case.all_problems)
-    if mixed or (is_displaced and case.session.target == program):
-        evidence = [Evidence("mixed in", listing([o.path for o in mixed], 2))] * bool(mixed)
-        evidence += [Evidence("site's", usual)] if usual and is_displaced else []
+    program, usual = process.program.path, case.around.usual_loader(process.settings.build.machine)
+    mixed = [o.path for o in case.session.objects if o.path != program and is_in_prefix(o.path)]
+    evidence = [Evidence("mixed in", listing(mixed, 2))] if mixed else []
+    if usual and is_in_prefix(usual) and (mixed or case.session.target == program):
+        evidence.append(Evidence("site's", usual))
+    if evidence:
         message = f"{name_of(program)} is started by {loader}, not by the software stack's loader"
-        level: Severity = "warning" if mixed or fails else "note"
+        level: Severity = "warning" if mixed or case.fails else "note"
         yield _foreign(case, program, loader, level, message, evidence)
 
 
@@ -85,16 +85,13 @@ def _foreign(
 ) -> Finding:
     machine = case.dossier.machine_of(program)
     usual = case.around.usual_loader(machine) if machine else None
+    remedy = Remedy("run it where its loader is, or rebuild it", command("file", "-L", program))
+    cures: tuple[Cure, ...] = ()
     if usual and case.dossier.machine_of(usual) == machine and not case.around.same(usual, loader):
         line = command("torchdoctor", "fix", program, "--set-interpreter", usual)
-        remedy = Remedy("use this system's loader", line)
+        remedy = Remedy("use this system's loader", line, is_last_resort=True)
         # A program of a software stack that is merely not mounted here is not broken.
         cures = () if case.around.unmounted(loader) else (SetInterpreter(program, usual),)
-    else:
-        remedy, cures = (
-            Remedy("run it where its loader is, or rebuild it", command("file", "-L", program)),
-            (),
-        )
     return Finding(
         "foreign-interpreter", level, program, loader, message, tuple(evidence), (remedy,), cures
     )

@@ -10,6 +10,9 @@ from torchdoctor.core.text import listing
 from torchdoctor.loader.objects import LoadedObject, Place
 
 _DRIVER = "libcuda.so.1"
+_WITHOUT_STUBS = (
+    'export LD_LIBRARY_PATH="$(echo "$LD_LIBRARY_PATH" | tr : "\\n" | grep -v /stubs | paste -sd:)"'
+)
 
 
 def search_path_entries(case: Case) -> Iterator[Finding]:
@@ -25,17 +28,11 @@ def search_path_entries(case: Case) -> Iterator[Finding]:
                 yield _unsafe(case, loaded, unsafe)
             if stubs := [place for place in places if _is_stubs(case, place)]:
                 yield _stub(case, loaded, stubs)
-    if case.install.cuda:
-        places = [
-            p
-            for group in process.search.lists(process.program)
-            for p in group
-            if p.via == "ld_library_path"
-        ]
-        if stubs := [
-            p for p in places if _is_stubs(case, p) and case.around.exists(p.folder + _DRIVER)
-        ]:
-            yield _stub(case, process.program, stubs)
+    stubs = [place for place in process.search.library_path if _is_stubs(case, place)]
+    if case.install.cuda and (
+        with_driver := [p for p in stubs if case.around.exists(p.folder + _DRIVER)]
+    ):
+        yield _stub(case, process.program, with_driver)
 
 
 def _hazard(case: Case, place: Place) -> str | None:
@@ -43,12 +40,9 @@ def _hazard(case: Case, place: Place) -> str | None:
         return "an empty entry, which means the working directory"
     if not place.entry.startswith(("/", "$ORIGIN", "${ORIGIN}")):
         return f"{place.entry}, which is relative to the working directory"
-    is_open = case.around.is_world_writable(place.folder) and not case.around.is_own(place.folder)
-    return (
-        f"{place.entry}, where anyone can put files"
-        if is_open and "ORIGIN" not in place.entry
-        else None
-    )
+    is_outside = "ORIGIN" not in place.entry and not case.around.is_own(place.folder)
+    is_open = is_outside and case.around.is_world_writable(place.folder)
+    return f"{place.entry}, where anyone can put files" if is_open else None
 
 
 def _is_stubs(case: Case, place: Place) -> bool:
@@ -61,17 +55,18 @@ def _unsafe(case: Case, loaded: LoadedObject, entries: dict[str, str]) -> Findin
     # NVIDIA ships some of its libraries like this, so it says nothing about this install.
     is_stock = case.rules.library(loaded.path).vendor and set(entries) == {""}
     removals = [word for entry in entries for word in ("--remove-path", entry)]
+    line = case.command_for(case.around.tidy(loaded.path), "fix", *removals)
+    evidence = [Evidence(path.tag.upper(), path.text)]
+    if is_stock:
+        evidence.append(Evidence("stock", "NVIDIA ships it so, and it seldom matters"))
     return Finding(
         "unsafe-search-path",
         "note" if is_stock else "warning",
         loaded.path,
         next(iter(entries)),
         f"{loaded.file_name} searches {listing(list(entries.values()))}",
-        (
-            Evidence(path.tag.upper(), path.text),
-            *[Evidence("stock", "NVIDIA ships it so")] * is_stock,
-        ),
-        (Remedy("remove it", case.command_for(case.around.tidy(loaded.path), "fix", *removals)),),
+        tuple(evidence),
+        (Remedy("remove it", line, is_last_resort=True),),
         cures=(DropEntries(loaded.path, tuple(entries)),),
     )
 
@@ -82,7 +77,7 @@ def _stub(case: Case, loaded: LoadedObject, places: list[Place]) -> Finding:
     if first.owner:
         line = case.command_for(case.around.tidy(loaded.path), "fix", "--remove-path", first.entry)
     else:
-        line = 'export LD_LIBRARY_PATH="$(echo "$LD_LIBRARY_PATH" | tr : "\\n" | grep -v /stubs | paste -sd:)"'
+        line = _WITHOUT_STUBS
     return Finding(
         "driver-stub",
         "warning",
@@ -90,6 +85,6 @@ def _stub(case: Case, loaded: LoadedObject, places: list[Place]) -> Finding:
         first.entry,
         f"{source} has a folder of stubs, which would be loaded in place of the GPU driver",
         (Evidence("entry", first.entry), Evidence("seen as", "CUDA driver is a stub library")),
-        (Remedy("remove that entry", line),),
+        (Remedy("remove that entry", line, is_last_resort=True),),
         cures=(DropEntries(loaded.path, tuple(p.entry for p in places)),) if first.owner else (),
     )

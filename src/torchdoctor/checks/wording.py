@@ -13,7 +13,7 @@ from torchdoctor.elf.demangle import demangle
 from torchdoctor.elf.symbols import Symbol
 from torchdoctor.elf.versions import Version
 from torchdoctor.evidence.copies import Copy
-from torchdoctor.loader.faults import Fault, MissingVersion, UnboundSymbol
+from torchdoctor.loader.faults import Fault, Mismatch, MissingVersion, UnboundSymbol
 from torchdoctor.loader.objects import LoadedObject, Place
 
 MAX_COPIES = 4
@@ -44,6 +44,8 @@ def origin_of(case: Case, loaded: LoadedObject) -> str:
         notes.append(f"found through {place_name(loaded.place)}")
     if module := case.around.module_of(loaded.path):
         notes.append(f"module {module.full_name}")
+    elif case.around.is_from_conda(loaded.path):
+        notes.append("the active conda environment")
     path = case.around.tidy(loaded.path)
     return f"{path} ({', '.join(notes)})" if notes else path
 
@@ -54,19 +56,22 @@ def known_source(case: Case, fault: UnboundSymbol) -> Library:
     return next(entries, case.rules.library(fault.provider.path if fault.provider else ""))
 
 
-def suspect(case: Case, fault: UnboundSymbol) -> LoadedObject | None:
+def suspect(case: Case, fault: Mismatch) -> LoadedObject | None:
     """The loaded library that ought to have defined a symbol."""
-    if fault.provider:
+    if fault.provider or not isinstance(fault, UnboundSymbol):
         return fault.provider
     known = known_source(case, fault)
     members = fault.requester.closure()[1:] if known.names else []
     return next((m for m in members if case.rules.library(m.path) is known), None)
 
 
+def need_of(fault: Mismatch) -> Symbol | Version:
+    assert isinstance(fault, MissingVersion | UnboundSymbol)
+    return fault.version if isinstance(fault, MissingVersion) else fault.symbol
+
+
 def lacks(problems: Sequence[Problem[Fault]]) -> list[Symbol | Version]:
-    faults = [problem.fault for problem in problems]
-    versions = [fault.version for fault in faults if isinstance(fault, MissingVersion)]
-    return [*versions, *(fault.symbol for fault in faults if isinstance(fault, UnboundSymbol))]
+    return [need_of(p.fault) for p in problems if isinstance(p.fault, Mismatch)]
 
 
 def failure_evidence(problems: Sequence[Problem[Fault]]) -> Iterator[Evidence]:
@@ -119,6 +124,28 @@ def package_remedies(case: Case, name: str) -> Iterator[Remedy]:
     elif known.modules:
         text = f"find a module with {name}, load it, and run `torchdoctor fix`"
         yield Remedy(text, command("module", "spider", known.modules[0]))
+
+
+def better_copies(
+    case: Case, provider: LoadedObject, problems: Sequence[Problem[Fault]]
+) -> list[Copy]:
+    """Other copies of a loaded library that have what it lacks."""
+    copies = [
+        Copy(case.around.tidy(attempt.path), "install", f"later, in {place_name(attempt.place)}")
+        for attempt in case.passed_over(provider)
+    ]
+    copies += case.dossier.finder.copies(os.path.basename(provider.name))
+    unique: dict[str, Copy] = {}
+    for copy in copies:
+        unique.setdefault(case.around.real(copy.path), copy)
+    return [copy for copy in unique.values() if case.dossier.supplies(copy.path, lacks(problems))]
+
+
+def copy_remedies(case: Case, copies: Sequence[Copy]) -> list[Remedy]:
+    """How to put a better copy in place of a loaded one, by hand."""
+    preload = export("LD_PRELOAD", copies[0].path)
+    fallback = Remedy("load the right copy first", preload, is_last_resort=True)
+    return list(module_remedies(case, copies)) or [fallback]
 
 
 def export(name: str, value: str, separator: str = ":") -> str:

@@ -1,5 +1,7 @@
 """C++ names, made readable."""
 
+import re
+
 _LONGEST_NAME = 2000
 
 
@@ -11,6 +13,7 @@ def demangle(name: str) -> str:
 
     try:
         tree = itanium_demangler.parse(name)
-        return str(tree) if tree else name
+        # It puts a method's const before the parameters.
+        return re.sub(r"^([^(]*) const(\(.*\))$", r"\1\2 const", str(tree)) if tree else name
     except Exception:  # it covers part of the grammar, and fails in many ways on the rest
         return name

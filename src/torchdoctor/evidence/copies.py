@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.names import major, stem, without_hash
@@ -12,12 +12,13 @@ from torchdoctor.evidence.cmake import build_tree
 from torchdoctor.evidence.modulefiles import available_modules
 from torchdoctor.evidence.surroundings import Surroundings
 from torchdoctor.installs.model import Session
+from torchdoctor.installs.python.interpreter import site_folders
 from torchdoctor.installs.sessions import package_folders
 from torchdoctor.loader.start import system_loader
 from torchdoctor.node.modules import Module
 from torchdoctor.node.sites import is_below_any
 
-Source = Literal["twin", "install", "build", "module", "variable", "unloaded", "host"]
+Source = Literal["twin", "install", "build", "module", "variable", "unloaded", "driver", "host"]
 _BELOW_A_PREFIX = ("lib", "lib64", "targets/*/lib", "extras/CUPTI/lib64", "nvvm/lib64")
 _PREFIX_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "ROCM_PATH", "CONDA_PREFIX")
 _WHEEL_FOLDERS = ("nvidia/*/lib", "cusparselt/lib", "torch/lib", "../..")
@@ -30,6 +31,13 @@ class Copy:
     where: str  # such as "module cudacore/12.6.2"
     module: Module | None = None
     unfit: str | None = None  # why no search path should point at it
+
+
+class _Folder(NamedTuple):
+    path: str
+    source: Source
+    where: str
+    module: Module | None = None
 
 
 class CopyFinder:
@@ -63,6 +71,8 @@ class CopyFinder:
         yield from self._twins(name, near)
         for folder, source, where, module in self._folders:
             yield self._copy(f"{folder}/{name}", source, where, module)
+        if self._world.rules.library(name).driver:
+            yield from self._drivers(name)
         known = self._world.rules.library(name).modules or (stem(name).removeprefix("lib"),)
         module_path = self._world.env.get("MODULEPATH", "")
         for module in available_modules(self._view, known, module_path, self._around.sites):
@@ -73,54 +83,64 @@ class CopyFinder:
 
     def _twins(self, name: str, near: Sequence[str]) -> Iterator[Copy]:
         """The same library under a hashed or a longer name. One that is in use comes first."""
-        users = {lookup.name: lookup.requester for _, lookup in self._session.lookups()}
-        twins = []
-        for folder in dict.fromkeys([*near, self._session.install.lib_folder]):
-            for other in self._view.names(folder):
-                if other != name and (without_hash(other) + ".").startswith(name + "."):
-                    twins.append(os.path.join(self._view.absolute(folder), other))
-        preferred = self._world.store.find(f"{self._session.install.lib_folder}/libtorch_cuda.so")
-        favourites = preferred.linkage.needed if preferred else ()
-
-        def rank(path: str) -> tuple[bool, bool]:
-            return os.path.basename(path) not in favourites, os.path.basename(path) not in users
-
-        for path in sorted(twins, key=rank):
-            user = "libtorch_cuda.so" if not rank(path)[0] else None
-            user = user or (None if rank(path)[1] else users[os.path.basename(path)].file_name)
-            yield self._copy(path, "twin", f"which {user} already uses" if user else "its twin")
+        lib_folder, view = self._session.install.lib_folder, self._view
+        backend = self._world.store.find(f"{lib_folder}/libtorch_cuda.so")
+        users = dict.fromkeys(backend.linkage.needed if backend else (), "libtorch_cuda.so")
+        for _, lookup in self._session.lookups():
+            users.setdefault(lookup.name, lookup.requester.file_name)
+        twins = {
+            other: os.path.join(view.absolute(folder), other)
+            for folder in [lib_folder, *reversed(near)]
+            for other in view.names(folder)
+            if other != name and (without_hash(other) + ".").startswith(name + ".")
+        }
+        for other in dict.fromkeys([*(used for used in users if used in twins), *twins]):
+            where = f"which {users[other]} already uses" if other in users else "its twin"
+            yield self._copy(twins[other], "twin", where)
 
     @cached_property
-    def _folders(self) -> list[tuple[str, Source, str, Module | None]]:
-        install, view, env = self._session.install, self._view, self._world.env
-        own = [install.lib_folder, f"{install.root}/lib", f"{install.root}/lib64"]
+    def _folders(self) -> list[_Folder]:
+        own = [_Folder(path, "install", "part of this install") for path in self._own_folders()]
+        return [*own, *self._build_folders(), *self._environment_folders()]
+
+    def _own_folders(self) -> Iterator[str]:
+        install = self._session.install
+        yield from (install.lib_folder, f"{install.root}/lib", f"{install.root}/lib64")
         if install.kind == "python-torch":
             for site in package_folders(install, self._session.host):
                 # Some systems split one environment over lib and lib64.
-                halves = {site.replace("/lib64/", "/lib/"), site.replace("/lib/", "/lib64/")}
-                own += (f for s in [site, *sorted(halves)] for f in self._wheels(s))
+                halves = [site, site.replace("/lib64/", "/lib/"), site.replace("/lib/", "/lib64/")]
+                for half in dict.fromkeys(halves):
+                    yield from self._wheels(half)
         if install.package:
-            own += view.glob(os.path.dirname(install.package), "cuda[0-9]*/lib")
-        folders: list[tuple[str, Source, str, Module | None]]
-        folders = [(folder, "install", "part of this install", None) for folder in own]
-        tree = build_tree(view, install.main) if install.kind in ("libtorch", "plain") else None
+            yield from self._view.glob(os.path.dirname(install.package), "cuda[0-9]*/lib")
+
+    def _build_folders(self) -> Iterator[_Folder]:
+        is_built_here = self._session.install.kind in ("libtorch", "plain")
+        tree = build_tree(self._view, self._session.target) if is_built_here else None
         for prefix in tree.prefixes if tree else ():
-            folders += ((f, "build", "which the build used", None) for f in self._below(prefix))
+            yield from (_Folder(f, "build", "which the build used") for f in self._below(prefix))
+
+    def _environment_folders(self) -> Iterator[_Folder]:
+        env = {name: value for name, value in self._world.env.items() if value}
         for module in self._around.modules:
             where = f"module {module.full_name}, ${module.variable}"
-            folders += ((f, "module", where, module) for f in self._below(module.root))
-        for variable in _PREFIX_VARIABLES:
-            below = self._below(env[variable]) if env.get(variable) else []
-            folders += ((folder, "variable", f"${variable}", None) for folder in below)
-        for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-            sites = (
-                view.glob(env[variable], "lib*/python3*/site-packages") if env.get(variable) else ()
-            )
-            where = f"a wheel in ${variable}"
-            folders += ((f, "variable", where, None) for site in sites for f in self._wheels(site))
+            yield from (_Folder(f, "module", where, module) for f in self._below(module.root))
+        for name in filter(env.__contains__, _PREFIX_VARIABLES):
+            yield from (_Folder(f, "variable", f"${name}") for f in self._below(env[name]))
+        for name in filter(env.__contains__, ("VIRTUAL_ENV", "CONDA_PREFIX")):
+            for site in site_folders(self._view, env[name]):
+                yield from (
+                    _Folder(f, "variable", f"a wheel in ${name}") for f in self._wheels(site)
+                )
         for folder in filter(None, env.get("LIBRARY_PATH", "").split(":")):
-            folders.append((folder, "variable", "$LIBRARY_PATH", None))
-        return folders
+            yield _Folder(folder, "variable", "$LIBRARY_PATH")
+
+    def _drivers(self, name: str) -> Iterator[Copy]:
+        for site in self._world.rules.sites.values():
+            for pattern in site.driver_folders:
+                for folder in self._view.glob("/", pattern.lstrip("/")):
+                    yield self._copy(f"{folder}/{name}", "driver", f"where {site.label} keeps it")
 
     def _on_the_host(self, name: str) -> Iterator[Copy]:
         """Where the machine's own loader would look, which a prefix's loader never does."""
@@ -131,9 +151,7 @@ class CopyFinder:
             cached = system.cache(build).lookup(
                 name, process.settings.cpu, system.node.kernel_version
             )
-            unfit = (
-                f"the loader {process.settings.build.path} never searches this machine's folders"
-            )
+            unfit = "this process's loader never searches this machine's folders"
             for found in filter(None, [cached, *(f + name for f in build.default_folders)]):
                 yield Copy(found, "host", "on this machine", unfit=unfit)
         for folder in self._view.glob("/usr/local", "cuda*/lib64"):

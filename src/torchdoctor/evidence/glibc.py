@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.image import ElfError
-from torchdoctor.installs.model import Session, World
+from torchdoctor.installs.model import Install, Session, World
 from torchdoctor.loader.build import glibc_release
 from torchdoctor.loader.faults import Fault
 from torchdoctor.loader.process import Process
@@ -15,6 +15,7 @@ from torchdoctor.loader.start import start
 _PARTS = "c|m|mvec|dl|rt|pthread|util|resolv|anl|nsl|BrokenLocale|thread_db|c_malloc_debug"
 _PARTS += "|nss_(files|dns|compat|hesiod|db)"
 _FILE_NAME = re.compile(rf"(lib({_PARTS})|ld(64|-linux[\w-]*)?)(-[\d.]+)?\.so.*")
+_UNMISTAKABLE = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"}
 _SONAME = re.compile(rf"(lib({_PARTS})|ld(64|-linux[\w-]*)?)\.so\.\d")
 
 
@@ -26,20 +27,21 @@ class BundledGlibc:
 
 
 def is_glibc_part(elf: ElfFile | None) -> bool:
-    if elf is None or not _SONAME.fullmatch(elf.linkage.soname or ""):
+    soname = elf.linkage.soname if elf else None
+    if elf is None or soname is None or not _SONAME.fullmatch(soname):
         return False
-    try:
-        defined = [version.name for version in elf.versions.defined]
+    if soname in _UNMISTAKABLE:
+        return True
+    try:  # other projects have a libutil or a libnsl too
+        return any(version.name.startswith("GLIBC_") for version in elf.versions.defined)
     except ElfError:
         return False
-    # libnsl.so.2 and later are another project's.
-    return elf.linkage.soname != "libnsl.so.2" and any(n.startswith("GLIBC_") for n in defined)
 
 
 def bundled_glibc(world: World, session: Session) -> BundledGlibc | None:
     view, store, process = world.view, world.store, session.process
     folder = session.install.lib_folder
-    if process is None or _is_system_folder(world, process, folder):
+    if process is None or _is_system_folder(world, process, session.install):
         return None
     loaded = [o.path for o in session.objects if view.same(os.path.dirname(o.path), folder)]
     named = [f"{folder}/{name}" for name in view.names(folder) if _FILE_NAME.fullmatch(name)]
@@ -62,13 +64,13 @@ def bundled_glibc(world: World, session: Session) -> BundledGlibc | None:
     return BundledGlibc(tuple(paths), release and f"{release[0]}.{release[1]}", faults)
 
 
-def _is_system_folder(world: World, process: Process, folder: str) -> bool:
+def _is_system_folder(world: World, process: Process, install: Install) -> bool:
     """A folder that a loader calls its own holds an installed glibc, not a bundled one."""
-    view, build = world.view, process.settings.build
+    view, build, folder = world.view, process.settings.build, install.lib_folder
     homes = [os.path.dirname(view.real(build.path)), *build.default_folders]
     if any(view.same(folder, home) for home in homes):
         return True
-    for path in view.glob(folder, "ld-linux*.so.*"):
+    for path in view.glob(folder, "ld-linux*.so.*") if install.kind == "plain" else ():
         try:
             theirs = world.system.build(path).default_folders
         except (OSError, ElfError):

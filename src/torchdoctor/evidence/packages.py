@@ -76,14 +76,13 @@ class Packages:
 
     def lost_files(self) -> Iterator[tuple[Distribution, list[str]]]:
         for distribution in self._native:
-            is_needed = distribution.name == "torch" or self.is_required(distribution.name)
-            if (
-                is_needed
-                and distribution.installer != "conda"
-                and "triton" not in distribution.name
-            ):
-                if lost := [path for path in distribution.libraries if not self._view.find(path)]:
-                    yield distribution, lost
+            name = distribution.name
+            is_needed = name == "torch" or (self.is_required(name) and "triton" not in name)
+            lost = [
+                path for path in distribution.libraries if is_needed and not self._view.find(path)
+            ]
+            if lost and distribution.installer != "conda":  # conda moves them into its prefix
+                yield distribution, lost
 
     def install_command(self, *wanted: str, force: bool = False) -> str:
         if self._installer == "conda":

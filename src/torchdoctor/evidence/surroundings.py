@@ -34,6 +34,14 @@ class Surroundings:
     def module_of(self, path: str) -> Module | None:
         return module_of(self._view, path, self.modules, self.world.rules.sites.values())
 
+    @property
+    def has_modules(self) -> bool:
+        return bool(self.modules or self.world.env.get("MODULEPATH"))
+
+    def is_from_conda(self, path: str) -> bool:
+        prefix = self.world.env.get("CONDA_PREFIX")
+        return bool(prefix and self._view.contains(prefix, path))
+
     def name_to_load(self, module: Module) -> str:
         return name_to_load(module, self.site_of(module.root))
 

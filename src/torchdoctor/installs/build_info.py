@@ -5,7 +5,7 @@ import re
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.names import major, stem
 from torchdoctor.elf.file import ElfStore
-from torchdoctor.elf.image import ElfError
+from torchdoctor.elf.string_abi import string_abi
 from torchdoctor.loader.objects import LoadedObject
 
 
@@ -29,15 +29,7 @@ def cuda_major(store: ElfStore, lib_folder: str) -> str | None:
 def uses_cxx11_abi(objects: tuple[LoadedObject, ...]) -> bool | None:
     """Which std::string the loaded torch was compiled with, where its symbols tell."""
     c10 = next((loaded for loaded in objects if loaded.file_name == "libc10.so"), None)
-    try:
-        names = (
-            [name for name in c10.elf.symbols.hashed_names if name[:7] == b"_ZN3c10"] if c10 else []
-        )
-    except ElfError:
-        return None
-    if any(b"__cxx11" in name for name in names):
-        return True
-    return False if any(b"Ss" in name for name in names) else None
+    return string_abi(c10.elf, b"_ZN3c10") if c10 else None
 
 
 def _header_version(view: FileView, root: str) -> str | None:

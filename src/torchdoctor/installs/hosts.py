@@ -1,6 +1,7 @@
 """Chooses the program that an install is loaded in."""
 
 import os
+from dataclasses import replace
 
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.installs.model import Host, Install, World
@@ -51,10 +52,15 @@ def named_host(world: World, name: str) -> Host:
     return Host(path, "other", os.path.basename(path), world.env)
 
 
-def _stand_in(world: World, missing: str) -> Host | None:
-    """A small program of this system: nearer to the truth than the library by itself."""
+def plain_program(world: World) -> Host | None:
+    """A small program of this system, with little but libc loaded."""
     for path in (*on_path(world, "sh"), "/bin/sh"):
         if (elf := world.store.find(path)) and elf.linkage.interpreter:
-            label = f"a plain program in place of {missing}"
-            return Host(path, "other", label, world.env, doubt=f"{missing} was not found")
+            return Host(path, "other", "a plain program", world.env)
     return None
+
+
+def _stand_in(world: World, missing: str) -> Host | None:
+    # Nearer to the truth than the library by itself, which would load a bundled libc.
+    host = plain_program(world)
+    return host and replace(host, doubt=f"{missing} was not found")

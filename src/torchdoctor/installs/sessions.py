@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torchdoctor.core.findings import Skipped
-from torchdoctor.installs.hosts import choose_host
+from torchdoctor.installs.hosts import choose_host, plain_program
 from torchdoctor.installs.late import load_late
 from torchdoctor.installs.model import Absence, Host, Install, Session, World
 from torchdoctor.installs.python import loading as python_loading
@@ -34,6 +34,8 @@ class Hosting:
 
 def sessions(world: World, install: Install, hosting: Hosting) -> Iterator[Session]:
     host = choose_host(world, install, hosting.host)
+    if host is None and hosting.earlier:  # something has to have opened them
+        host = plain_program(world)
     targets = install.files if install.kind == "plain" else (_target(world, install, host),)
     for target in targets:
         elf = world.store.find(target)

@@ -64,6 +64,10 @@ class LoaderBuild:
         return self.release < (2, 27) and not self.checks_file_size
 
     @property
+    def relocates_filtees_of_target(self) -> bool:
+        return self.release >= (2, 32) or self.has_hwcaps_folders
+
+    @property
     def skips_relative_non_folders(self) -> bool:
         return self.release >= (2, 39)
 

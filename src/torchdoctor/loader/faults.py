@@ -39,10 +39,17 @@ class GlibcBuildOnMusl(Fault):
 
 
 @dataclass(frozen=True, eq=False)
-class MissingVersion(Fault):
+class Mismatch(Fault):
+    """A library was found, and lacks something that another needs."""
+
     requester: LoadedObject
-    version: Version
+    provider: LoadedObject | None  # unknown for an unversioned symbol
+
+
+@dataclass(frozen=True, eq=False)
+class MissingVersion(Mismatch):
     provider: LoadedObject
+    version: Version
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +60,10 @@ class UnsupportedRelr(Fault):
 
 
 @dataclass(frozen=True, eq=False)
-class UnboundSymbol(Fault):
+class UnboundSymbol(Mismatch):
     """Not fatal where it is bound lazily: then the first call ends the process."""
 
-    requester: LoadedObject
     symbol: Symbol
-    provider: LoadedObject | None  # the library that a versioned reference names
     stopped_at: LoadedObject | None = None  # where an old loader gives up early
 
 

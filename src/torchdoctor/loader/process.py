@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from torchdoctor.elf.image import ElfError
@@ -41,6 +41,7 @@ class Load:
     lookups: tuple[Lookup, ...]  # those and all that they led to, in the order they were made
     objects: tuple[LoadedObject, ...]
     faults: tuple[Fault, ...]
+    undecided: int  # references that a library which did not load may have satisfied
 
     @property
     def ok(self) -> bool:
@@ -84,7 +85,10 @@ class Process:
         for loaded in added:
             scopes = [self._global_scope, local_scope]
             loaded.scopes = scopes[::-1] if Mode.DEEPBIND in mode else scopes
-        load = self._finish([lookup], added, Mode.LAZY in mode)
+        # An old loader relocates from the target onwards, and so misses the target's filtees.
+        is_late = lookup.found in added and not self.settings.build.relocates_filtees_of_target
+        skipped = added[: added.index(lookup.found)] if lookup.found and is_late else []
+        load = self._finish([lookup], added, Mode.LAZY in mode, skipped)
         if not load.ok and not keep_failed:
             self._map.roll_back(old)
             self._tls = tls_before
@@ -125,9 +129,21 @@ class Process:
             self._local_scopes[target] = self._map.walk([target])
         return self._local_scopes[target]
 
-    def _finish(self, requests: list[Lookup], added: list[LoadedObject], lazy: bool) -> Load:
-        faults = (*self._map.faults, *self._link(added, lazy))
-        return Load(tuple(requests), tuple(self._map.lookups), tuple(added), faults)
+    def _finish(
+        self,
+        requests: list[Lookup],
+        added: list[LoadedObject],
+        lazy: bool,
+        unrelocated: Collection[LoadedObject] = (),
+    ) -> Load:
+        self.relocator.undecided = 0
+        faults = (
+            *self._map.faults,
+            *self._check(added),
+            *self._relocate([o for o in added if o not in unrelocated], lazy),
+        )
+        lookups = tuple(self._map.lookups)
+        return Load(tuple(requests), lookups, tuple(added), faults, self.relocator.undecided)
 
     def _preloads(self) -> list[str]:
         settings = self.settings
@@ -137,7 +153,7 @@ class Process:
         text = settings.system.store.view.raw_text(settings.build.preload_file or "")
         return list(filter(None, names + re.split("[ \t\n:]", re.sub("#.*", "", text))))
 
-    def _link(self, added: list[LoadedObject], lazy: bool) -> Iterator[Fault]:
+    def _check(self, added: list[LoadedObject]) -> Iterator[Fault]:
         build = self.settings.build
         yield from self._address_space_faults(added)
         for loaded in added:
@@ -145,6 +161,8 @@ class Process:
             level = x86_level(loaded.elf.image) if build.checks_isa_level else 0
             if self.settings.is_native and level > self.settings.cpu.x86_level:
                 yield CpuLevel(loaded, level, self.settings.cpu.x86_level)
+
+    def _relocate(self, added: list[LoadedObject], lazy: bool) -> Iterator[Fault]:
         for loaded in dependencies_first(added):
             try:
                 yield from self.relocator.relocate(loaded, lazy and not self.settings.binds_now)

@@ -16,7 +16,7 @@ class Relocator:
         self._build = build
         self._named = named
         self.checked = 0
-        self.undecided = 0  # references that a library which did not load may have satisfied
+        self.undecided = 0
 
     def relocate(self, requester: LoadedObject, lazy: bool) -> Iterator[UnboundSymbol]:
         symbols, scope = requester.elf.symbols, scope_of(requester)
@@ -53,7 +53,9 @@ class Relocator:
                 continue
             version = reference.version
             provider = self._named(version.file) if version and version.file else None
-            if provider is None and (has_gap or (version and version.file)):
+            if provider is None and version and version.file:
+                continue  # it is from a library that did not load
+            if provider is None and has_gap:
                 self.undecided += 1
                 continue
             if provider and version and not version.flags & c.VER_FLG_WEAK:
@@ -61,4 +63,4 @@ class Relocator:
                 if versions.defined and not versions.defines(version):
                     continue  # the missing version is the cause, and has been reported
             is_deferred = lazy and is_lazy(requester, reference, self._build)
-            yield UnboundSymbol(requester, reference, provider, stopped_at, fatal=not is_deferred)
+            yield UnboundSymbol(requester, provider, reference, stopped_at, fatal=not is_deferred)

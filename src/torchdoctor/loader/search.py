@@ -29,7 +29,7 @@ class Search:
         self._own_places: dict[LoadedObject, list[Place]] = {}
         self._subfolders: dict[str, list[str]] = {}
         library_path = "" if settings.secure else settings.env.get("LD_LIBRARY_PATH", "")
-        self._library_path = self._places("ld_library_path", library_path, "[:;]", program)
+        self.library_path = self._places("ld_library_path", library_path, "[:;]", program)
         self._defaults = [Place("default", f, f) for f in settings.build.default_folders]
 
     def find(self, requester: LoadedObject, name: str, setuid_only: bool = False) -> list[Attempt]:
@@ -61,7 +61,7 @@ class Search:
             for owner in dict.fromkeys([*requester.lineage(), self._program]):
                 if owner.elf.linkage.runpath is None and owner.elf.linkage.rpath:
                     yield self.own_places(owner)
-        yield self._library_path
+        yield self.library_path
         if linkage.runpath is not None:
             yield self.own_places(requester)
         yield [CACHE]

@@ -27,7 +27,7 @@ def check_versions(
             for version in needed:
                 is_weak = version.flags & c.VER_FLG_WEAK
                 if version.file == file and not (is_weak or provider.elf.versions.defines(version)):
-                    yield MissingVersion(requester, version, provider)
+                    yield MissingVersion(requester, provider, version)
     if c.DT_RELR in requester.elf.image.tags and _relr_fails(requester, build):
         yield UnsupportedRelr(requester)
 

@@ -60,8 +60,9 @@ def file_proposals(diagnosis: Diagnosis, cure: cures.Cure) -> Iterator[Proposal]
             yield Proposal(text, tuple(MoveAside(spot(world, path)) for path in paths))
         case cures.DropEntries(path, entries):
             old = world.store.open(path).linkage.search_path
-            # The model names one spelling of each folder; others show up in the next round.
-            kept = SearchPath(old.tag, tuple(e for e in old.entries if e not in entries))
+            gone = {entry.rstrip("/") or entry for entry in entries}
+            others = (entry for entry in old.entries if (entry.rstrip("/") or entry) not in gone)
+            kept = SearchPath(old.tag, tuple(others))
             yield from _edit(scope, path, ElfEdit(kept), f"remove it from the {old.tag.upper()} of")
         case cures.SetInterpreter(path, interpreter):
             edit = ElfEdit(interpreter=interpreter)

@@ -7,6 +7,7 @@ from torchdoctor.core.filesystem import FileView
 from torchdoctor.installs.model import Absence, Host, Install
 from torchdoctor.installs.python.package import built_for, core_modules
 from torchdoctor.installs.python.preloading import Preload, Preloading, read_preloading
+from torchdoctor.installs.python.rocm import sdk_libraries
 from torchdoctor.installs.replay import Replay
 from torchdoctor.loader.faults import BadFile, MissingVersion, NotFound, UnboundSymbol
 from torchdoctor.loader.process import Load, Mode
@@ -37,11 +38,13 @@ def import_torch(replay: Replay, install: Install, search_path: Iterable[str]) -
     module = core_module(view, install, replay.host)
     is_global = bool(replay.world.env.get("TORCH_USE_RTLD_GLOBAL"))
     source, path = _source(view, install), f"{install.lib_folder}/{_GLOBAL_DEPS}"
+    folders = list(dict.fromkeys([*search_path, os.path.dirname(install.root)]))
+    for library in sdk_libraries(view, install.root, folders):
+        replay.open(library, Mode.GLOBAL)
     if not is_global and ("libtorch_global_deps" in source or view.find(path)):
         plan = read_preloading(source)
         if plan is None:
             replay.skip("CUDA preloading", f"{install.root}/__init__.py could not be read")
-        folders = list(dict.fromkeys([*search_path, os.path.dirname(install.root)]))
         _GlobalDeps(replay, install, plan or Preloading(), folders).load(path)
     if module:
         replay.open(module, Mode.GLOBAL | Mode.LAZY if is_global else Mode.NOW)

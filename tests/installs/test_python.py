@@ -1,0 +1,177 @@
+"""Finding PyTorch, and following its import."""
+
+import pytest
+
+from fixtures import founding
+from fixtures.founding import CUDART
+from torchdoctor.installs.python.preloading import Preload, read_preloading
+
+PATH_OF_TORCH = "import torch; print(torch.__path__[0], end='')"
+PRELOADING = """
+import ctypes, glob, os, sys
+
+def _preload_cuda_deps(lib_folder, lib_name):
+    for path in sys.path:
+        for found in glob.glob(os.path.join(path, "nvidia", lib_folder, "lib", lib_name)):
+            return ctypes.CDLL(found)
+    raise ValueError(lib_name)
+
+def _load_global_deps():
+    path = os.path.join(os.path.dirname(__file__), "lib", "libtorch_global_deps.so")
+    try:
+        ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+        with open("/proc/self/maps") as maps:
+            if "nvidia/cu12/lib/libcudart.so" not in maps.read():
+                return
+        _preload_cuda_deps("nvjitlink", "libnvJitLink.so.*[0-9]")
+    except OSError as err:
+        cuda_libs = {"cuda_runtime": "libcudart.so.*[0-9]", "cufft": "libcufft.so.*[0-9]"}
+        for folder, name in cuda_libs.items():
+            _preload_cuda_deps(folder, name)
+        ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
+
+_load_global_deps()
+print(open("/proc/self/maps").read())
+"""
+
+
+@pytest.fixture
+def env(build):
+    return founding.python_torch(build)
+
+
+def roots(report):
+    return [install["root"] for install in report["installs"]]
+
+
+def test_every_natural_path_leads_to_the_install(shell, env):
+    lib = env.torch / "lib"
+    for path in (
+        env.root,
+        env.root / "bin",
+        env.python,
+        env.site,
+        env.torch,
+        lib,
+        lib / "libc10.so",
+        env.site / "nvidia",
+    ):
+        report = shell.scan(path)
+        assert (roots(report), report["findings"]) == ([str(env.torch)], [])
+        assert report["loads"][0]["host"] == str(env.python)
+    assert (report["installs"][0]["version"], report["installs"][0]["cuda"]) == (
+        "2.7.1+cu126",
+        "12.6",
+    )
+
+
+def test_active_environment_and_a_projects_own(shell, build):
+    env = founding.python_torch(build, "project/.venv")
+    shell.env["PATH"] = f"{env.root}/bin"
+    assert roots(shell.scan()) == [str(env.torch)]
+    shell.env = {}
+    shell.cd(env.root.parent)
+    assert roots(shell.scan()) == [str(env.torch)]
+
+
+@pytest.mark.parametrize("way", ["PYTHONPATH", "pth", "user site"])
+def test_module_search_path_is_the_interpreters(shell, build, env, way):
+    other = founding.python_torch(build, "other")
+    if way == "PYTHONPATH":
+        shell.env["PYTHONPATH"] = other.site
+    else:
+        env.torch.rename(env.site / "gone")
+    if way == "pth":
+        build.file(env.site / "more.pth", f"# a comment\r\n{other.site}\r\n")
+    if way == "user site":
+        settings = (env.root / "pyvenv.cfg").read_text()
+        build.file(env.root / "pyvenv.cfg", settings.replace("packages = false", "packages = true"))
+        shell.env["PYTHONUSERBASE"] = other.root
+    shell.env["VIRTUAL_ENV"] = env.root
+    assert shell.run(env.python, "-B", "-c", PATH_OF_TORCH).stdout == str(other.torch)
+    report = shell.scan()
+    assert roots(report) == [str(other.torch)] and report.problems == []
+    assert ("shadowed-install" in report.notes) == (way == "PYTHONPATH")
+
+
+def test_torch_for_another_python_is_an_error(shell, env):
+    next(env.torch.glob("_C.*")).rename(env.torch / "_C.cpython-36m-x86_64-linux-gnu.so")
+    assert shell.run(env.python, "-B", "-c", "import torch._C").returncode
+    assert shell.scan(env.root).problems == ["error wrong-host"]
+
+
+def test_missing_core_module_is_an_incomplete_install(shell, env):
+    next(env.torch.glob("_C.*")).unlink()
+    assert shell.run(env.python, "-B", "-c", "import torch").returncode
+    assert shell.scan(env.root).problems == ["error incomplete-install"]
+
+
+def test_host_of_another_kind_opens_the_main_library_only(shell, env):
+    report = shell.scan(env.root, host=shell.host)
+    assert shell.load_error(env.torch / "lib/libtorch.so") == "" and report.problems == []
+    assert report["loads"][0]["target"] == str(env.torch / "lib/libtorch.so")
+
+
+def test_preloading_is_read_from_the_release():
+    plan = read_preloading(PRELOADING)
+    assert [preload.folder for preload in plan.after_failure] == ["cuda_runtime", "cufft"]
+    assert plan.after_success == (Preload("nvjitlink", "libnvJitLink.so.*[0-9]"),)
+
+
+@pytest.mark.parametrize("case", ["success", "rescued", "required wheel absent"])
+def test_preloading_branches_as_the_real_import_does(shell, build, env, case):
+    build.file(env.torch / "__init__.py", PRELOADING)
+    build.lib(env.site / "nvidia/nvjitlink/lib/libnvJitLink.so.12")
+    if case != "success":
+        name = "libcudart.so.99"  # so that no toolkit on this machine can answer
+        (env.site / "nvidia/cu12/lib" / CUDART).rename(
+            build.file(env.site / f"nvidia/cuda_runtime/lib/{name}")
+        )
+        build.lib(env.site / f"nvidia/cuda_runtime/lib/{name}")
+        build.lib(env.torch / "lib/libtorch_global_deps.so", needs=[name])
+        build.lib(env.torch / "lib/libtorch_cuda.so", needs=[name])
+        env.wheel("nvidia-cuda-runtime-cu12", "12.6.77")
+    if case == "rescued":
+        build.lib(env.site / "nvidia/cufft/lib/libcufft.so.11")
+    real, report = shell.run(env.python, "-B", "-c", "import torch"), shell.scan(env.root)
+    assert report["ok"] == (real.returncode == 0) == (case != "required wheel absent")
+    if report["ok"]:
+        mapped = {
+            line.split()[-1].rpartition("/")[2]
+            for line in real.stdout.splitlines()
+            if "/nvidia/" in line
+        }
+        assert {path.rpartition("/")[2] for path in report.mapped if "/nvidia/" in path} == mapped
+
+
+def test_rocm_build_preloads_from_the_sdk_wheels(shell, build):
+    env = founding.python_torch(build, cuda_needs=["libamdhip64.so.7", "libMIOpen.so.1"])
+    build.file(
+        env.torch / "version.py", "__version__ = '2.9.0+rocm7.0'\ncuda = None\nhip = '7.0.1'\n"
+    )
+    sdk = [
+        build.lib(env.site / "_rocm_sdk_core/lib/libamdhip64.so.7"),
+        build.lib(env.site / "_rocm_sdk_libraries_gfx942/lib/libMIOpen.so.1"),
+    ]
+    assert (
+        not shell.scan(env.root)["ok"]
+        and shell.run(env.python, "-B", "-c", "import torch").returncode
+    )
+    build.file(env.torch / "_rocm_init.py", "f(preload_shortnames=['amdhip64',\n 'miopen'])")
+    preloads = "".join(f"ctypes.CDLL({str(path)!r}); " for path in sdk)
+    assert (
+        shell.run(env.python, "-B", "-c", f"import ctypes; {preloads}import torch").returncode == 0
+    )
+    report = shell.scan(env.root)
+    assert report.problems == [] and report["installs"][0]["rocm"] == "7.0.1"
+
+
+def test_scan_runs_none_of_the_code(shell, build, env):
+    marker = build.folder / "ran"
+    code = f'__attribute__((constructor)) void touch(void) {{ creat("{marker}", 0600); }}'
+    build.lib(env.torch / "lib/libc10.so", code=code)
+    for file in (env.torch / "version.py", env.site / "hook.pth"):
+        build.file(file, f"import os; open({str(marker)!r}, 'w')\n")
+    assert shell.cli("scan", env.root).returncode == 0
+    assert not marker.exists()
+    assert shell.load_error(env.torch / "lib/libc10.so") == "" and marker.exists()
