@@ -7,15 +7,24 @@ from dataclasses import replace
 
 import pytest
 
-import torchdoctor
 from fixtures import founding, gpu
 from tests.support import PLAIN_ENV, execute
+from torchdoctor.checks.examine import Inquiry
 from torchdoctor.checks.node.examine import check_node
 from torchdoctor.checks.node.probe import probe
+from torchdoctor.checks.survey import survey
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.rules import Rules
+from torchdoctor.elf.file import ElfStore
 from torchdoctor.evidence.gpu.driver import ask_driver
+from torchdoctor.installs.model import World
+from torchdoctor.installs.sessions import Hosting
+from torchdoctor.loader.settings import System
 from torchdoctor.node.cpu import Cpu
+from torchdoctor.node.facts import read_node
 from torchdoctor.node.gpus import Demand
 
+_SHIPPED_RULES = Rules()
 _V2 = "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"
 _V3 = f"{_V2} abm avx avx2 bmi1 bmi2 f16c fma movbe xsave"
 _V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
@@ -52,10 +61,13 @@ class Outcome:
         )
 
 
-def diagnose(path, env=None, **options):
+def diagnose(path, env=None, host=None, cpu=None):
     env = PLAIN_ENV | {name: str(value) for name, value in (env or {}).items()}
-    options = torchdoctor.Options(env=env, unset=tuple(os.environ), **options)
-    (diagnosis,) = torchdoctor.scan(path, options).diagnoses
+    node = replace(read_node(), cpu=cpu) if cpu else read_node()
+    rules = Rules(env=env) if "TORCHDOCTOR_RULES" in env else _SHIPPED_RULES
+    world = World(System(ElfStore(FileView()), node), env, rules)
+    inquiry = Inquiry(Hosting(host and str(host)))
+    (diagnosis,) = survey(world, inquiry, [str(path)], "preflight").diagnoses()
     return diagnosis
 
 
@@ -64,11 +76,7 @@ def facts_for(diagnosis, seconds=60):
 
 
 def check(path, env=None, *, cpu=None, facts=None, saved=None, host=None, **demand):
-    diagnosis = diagnose(path, env, host=host)
-    if cpu:
-        world = diagnosis.world
-        system = replace(world.system, node=replace(world.system.node, cpu=cpu))
-        diagnosis = replace(diagnosis, world=replace(world, system=system))
+    diagnosis = diagnose(path, env, host, cpu)
     gpus = saved or facts or facts_for(diagnosis)
     findings, skipped = check_node(diagnosis, Demand(**demand), gpus, is_this_node=not saved)
     assert all(finding.install == diagnosis.install.root for finding in findings)

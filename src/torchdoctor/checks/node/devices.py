@@ -41,8 +41,8 @@ def none_here(job: Job) -> Finding:
         message = "this is a CUDA build of torch, and the job has no GPU, so it will run on the CPU"
         intended = Remedy("or, if that is what you want, pass --gpus 0")
         return _finding(job, "warning", message, [job.ask_for_gpus(), intended])
-    if job.gpus.visible is not None and job.gpus.installed:
-        return _finding(job, "note", f"{_VARIABLE} hides every GPU of {job.here}", [])
+    if job.gpus.installed:
+        return _finding(job, "note", f"no GPU of {job.here} can be used; none was asked for", [])
     normal = "none was asked for" if job.is_in_slurm else "that is normal outside a GPU job"
     return _finding(job, "note", f"no GPU on {job.here}; {normal}", [])
 
