@@ -91,7 +91,8 @@ def test_module_that_is_not_loaded_gives_its_line(shell, build, torch, file, tex
 
 def test_site_layout_finds_a_module_with_no_modulepath(shell, build, torch):
     founding.cuda_module(build, "sw/2024/cuda/12.6.2")
-    site = f'label = "Here"\nvariables = ["HERE"]\nsoftware = ["{build.folder}/sw/*/{{name}}/{{version}}"]'
+    layout = f"{build.folder}/sw/*/{{name}}/{{version}}"
+    site = f'label = "Here"\nvariables = ["HERE"]\nsoftware = ["{layout}"]'
     build.file("rules/sites/here.toml", site)
     shell.env["HERE"] = "1"
     report = shell.scan(torch, rules=[build.folder / "rules"])
@@ -143,7 +144,7 @@ def test_missing_preload_is_a_warning(shell, build):
 def test_late_library_is_resolved_from_its_caller(shell, build):
     code = "void *dlopen(const char *, int);"
     code += 'int first_use(void) { return !!dlopen("libnvrtc-builtins.so.12.6", 1); }'
-    build.lib("lib/libnvrtc.so.12", runpath="$ORIGIN", code=code)
+    build.lib("lib/libnvrtc.so.12", needs=["libdl.so.2", "libc.so.6"], runpath="$ORIGIN", code=code)
     top = build.lib("lib/libtop.so", needs=["libnvrtc.so.12"], runpath="$ORIGIN")
     app = build.program(
         "app", needs=[top], calls=[f"{top}:first_use"], code="int main() { return !first_use(); }"

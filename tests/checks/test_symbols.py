@@ -122,3 +122,13 @@ def test_a_glibc_in_its_own_folder_is_left_alone(shell, build):
     build.lib(folder / "libother.so", needs=["libc.so.6"])
     report = shell.fix(folder, sysroot=build.folder)
     assert (report.problems, report.changed) == ([], [])
+
+
+def test_stub_further_along_the_path_is_not_a_cure(shell, build):
+    build.lib("old/libx.so")
+    build.lib("stubs/libx.so", defines=["f"])
+    top = build.lib("lib/libtop.so", needs=["libx.so"], calls=["f"])
+    shell.env["LD_LIBRARY_PATH"] = f"{build.folder}/old:{build.folder}/stubs"
+    assert shell.load_error(top)
+    report = shell.fix(top)
+    assert report.changed == [] and "it is a stub" in report.text("undefined-symbol")

@@ -191,3 +191,13 @@ def test_long_chain_and_names_that_are_not_utf8(shell, build):
     for verb in ("scan", "tree"):
         assert shell.cli(verb, seed).returncode == 0
     assert glibc.native().loader == shell.scan(seed)["loads"][0]["loader"]
+
+
+def test_host_none_takes_an_installs_files_one_by_one(shell, torch):
+    alone = shell.scan(torch / "lib/libc10.so", host="none")
+    assert alone["ok"] and shell.load_error(torch / "lib/libc10.so") == ""
+    assert [(load["host"], load["target"]) for load in alone["loads"]] == [
+        (None, f"{torch}/lib/libc10.so")
+    ]
+    every = shell.scan(torch, host="none")
+    assert (len(every["loads"]), every.problems) == (7, ["error missing-library"])

@@ -95,16 +95,12 @@ def _mixed(case: Case, family: str, groups: list[list[LoadedObject]]) -> Finding
     problems = [problem for problem in case.all_problems if is_between(problem.fault)]
     case.claim(Fault, lambda problem: is_between(problem.fault))
     groups.sort(key=lambda group: not case.around.is_own(group[0].path))
-    evidence, cures = [], []
+    evidence = []
     for group in groups:
-        folder = case.around.tidy(group[0].origin)
-        evidence.append(
-            Evidence("loaded", f"{listing([m.file_name for m in group], 3)} from {folder}")
-        )
-        for name in (os.path.basename(other.name) for other in members if other not in group):
-            copies = case.dossier.finder.copies(name, [folder])
-            beside = [f"{folder}/{name}", *(copy.path for copy in copies if copy.source == "twin")]
-            cures += [Provide(name, path) for path in beside if case.around.exists(path)]
+        names, folder = listing([m.file_name for m in group], 3), case.around.tidy(group[0].origin)
+        evidence.append(Evidence("loaded", f"{names} from {folder}"))
+    strays = [os.path.basename(member.name) for group in groups[1:] for member in group]
+    cures = [cure for name in strays for cure in _from_beside(case, name, groups[0][0])]
     stray = groups[-1][0]
     text = "make one install supply them all; to see why the stray one wins"
     return Finding(
@@ -120,5 +116,12 @@ def _mixed(case: Case, family: str, groups: list[list[LoadedObject]]) -> Finding
         ),
         (Remedy(text, case.command("why", stray.file_name), is_last_resort=True),),
         cures=tuple(cures),
-        wanted=tuple(member.name for group in groups[1:] for member in group),
+        wanted=tuple(strays),
     )
+
+
+def _from_beside(case: Case, name: str, keeper: LoadedObject) -> tuple[Provide, ...]:
+    folder, finder = case.around.tidy(keeper.origin), case.dossier.finder
+    copies = [finder.copy_at(f"{folder}/{name}", "beside the others")]
+    copies += (copy for copy in finder.copies(name, [folder]) if copy.source == "twin")
+    return wording.provisions(name, (copy for copy in copies if case.around.exists(copy.path)))

@@ -48,7 +48,7 @@ def _undefined(case: Case, suspect: LoadedObject | None, problems: _Problems) ->
         wording.symbol_name(fault.symbol),
         f"{need}, which {lack}{when}",
         (*_evidence(case, suspect, problems), *wording.found_evidence(copies)),
-        tuple(wording.copy_remedies(case, copies) if copies else [_remedy(case, fault, suspect)]),
+        tuple(wording.copy_remedies(case, copies) or [_remedy(case, fault, suspect)]),
         cures=wording.provisions(name_of(suspect.name), copies) if suspect else (),
         wanted=(suspect.name,) if suspect else dependencies,
     )

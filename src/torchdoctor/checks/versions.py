@@ -66,8 +66,8 @@ def _remedies(case: Case, provider: LoadedObject, copies: list[Copy]) -> list[Re
     if is_glibc_part(provider.elf):
         text = "glibc cannot be swapped: use a build for an older one, or a container"
         return [Remedy(text, case.command("why", provider.name))]
-    if copies:
-        return wording.copy_remedies(case, copies)
+    if remedies := wording.copy_remedies(case, copies):
+        return remedies
     if remedy := case.reinstall(provider.path):
         return [remedy]
     return list(wording.package_remedies(case, provider.name)) or [case.inspect(provider.name)]

@@ -131,7 +131,7 @@ def better_copies(
 ) -> list[Copy]:
     """Other copies of a loaded library that have what it lacks."""
     copies = [
-        Copy(case.around.tidy(attempt.path), "install", f"later, in {place_name(attempt.place)}")
+        case.dossier.finder.copy_at(attempt.path, f"later, in {place_name(attempt.place)}")
         for attempt in case.passed_over(provider)
     ]
     copies += case.dossier.finder.copies(os.path.basename(provider.name))
@@ -143,9 +143,10 @@ def better_copies(
 
 def copy_remedies(case: Case, copies: Sequence[Copy]) -> list[Remedy]:
     """How to put a better copy in place of a loaded one, by hand."""
-    preload = export("LD_PRELOAD", copies[0].path)
-    fallback = Remedy("load the right copy first", preload, is_last_resort=True)
-    return list(module_remedies(case, copies)) or [fallback]
+    usable = [copy for copy in copies if "stubs" not in copy.path.split("/")]
+    lines = [export("LD_PRELOAD", copy.path) for copy in usable[:1]]
+    fallback = [Remedy("load the right copy first", line, is_last_resort=True) for line in lines]
+    return list(module_remedies(case, usable)) or fallback
 
 
 def export(name: str, value: str, separator: str = ":") -> str:

@@ -59,6 +59,9 @@ class CopyFinder:
             self._copies[key] = list(found.values())
         return self._copies[key]
 
+    def copy_at(self, path: str, where: str) -> Copy:
+        return self._copy(path, "install", where)
+
     def other_majors(self, name: str, near: Sequence[str] = ()) -> list[str]:
         folders = dict.fromkeys([*near, *(folder for folder, *_ in self._folders)])
         paths = (p for folder in folders for p in self._view.glob(folder, f"{stem(name)}[-.]*"))

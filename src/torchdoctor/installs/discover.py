@@ -1,7 +1,7 @@
 """From the paths that a user gives, or from none, to installs."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.core.errors import TorchDoctorError
@@ -69,10 +69,11 @@ def at_path(world: World, path: str) -> list[Install]:
         return [libtorch.program(world, path) or plain.single_file(path)]
     if install is None:
         return [plain.single_file(path)] if _may_be_code(world, path) else []
+    if not looks_like_library(os.path.basename(path)):
+        return [install]
     if install.kind == "python-torch" and not view.contains(install.root, os.path.dirname(path)):
-        is_library = looks_like_library(os.path.basename(path))
-        return [replace(install, files=(path,)) if is_library else install]
-    return [install]
+        return [replace(install, files=(path,))]
+    return [replace(install, named=(path,))]
 
 
 def _around(world: World, path: str) -> Install | None:
@@ -99,10 +100,8 @@ def _held_by(world: World, folder: str) -> list[Install]:
     is_part = os.path.basename(folder) in ("bin", "lib", "lib64") or "/lib/python" in folder
     prefixes = list(ancestors(folder))[: 3 if is_part else 1]
     environments = (p for p in prefixes if p == folder or view.is_file(f"{p}/pyvenv.cfg"))
-    found += [
-        next(filter(None, (python_package.in_environment(world, p) for p in environments)), None)
-    ]
-    return _merged(list(filter(None, found)))
+    found += (python_package.in_environment(world, prefix) for prefix in environments)
+    return _merged(filter(None, found))
 
 
 def _from_environment(world: World) -> list[Install]:
@@ -125,26 +124,25 @@ def _with_extensions(world: World, installs: list[Install]) -> Iterator[Install]
     for install in installs:
         is_one_file = install.kind == "plain" and install.editable == install.files
         elf = world.store.find(install.main) if is_one_file else None
-        torch = named if elf and libtorch.links_to_torch(elf) else None
-        if elf and not torch and libtorch.links_to_torch(elf):
-            is_for_python = (
-                ".cpython-" in install.main or "libtorch_python.so" in elf.linkage.needed
-            )
-            torch = python_package.from_environment(world) if is_for_python else None
+        torch = None
+        if elf and libtorch.links_to_torch(elf):
+            is_module = ".cpython-" in install.main or "libtorch_python.so" in elf.linkage.needed
+            torch = named or (python_package.from_environment(world) if is_module else None)
         if torch:
             yield replace(torch, files=install.files, editable=torch.editable + install.files)
         else:
             yield install
 
 
-def _merged(installs: Iterator[Install] | list[Install]) -> list[Install]:
+def _merged(installs: Iterable[Install]) -> list[Install]:
     merged: dict[tuple[str, ...], Install] = {}
     for install in installs:
         key = (install.kind, install.root, "" if install.kind == "plain" else install.main)
         earlier = merged.get(key, install)
         files = tuple(dict.fromkeys(earlier.files + install.files))
         editable = tuple(dict.fromkeys(earlier.editable + install.editable))
-        merged[key] = replace(earlier, files=files, editable=editable)
+        named = tuple(dict.fromkeys(earlier.named + install.named))
+        merged[key] = replace(earlier, files=files, named=named, editable=editable)
     return list(merged.values())
 
 
@@ -183,12 +181,8 @@ def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
     *firsts, last = path.split(":")
     ending = last[last.rfind("/torch") :] if "/torch" in last else ""
     guesses = [expand_home(world, guess) for guess in (*(f + ending for f in firsts), last)]
-    meant = [
-        install
-        for g in guesses
-        if g and view.find(g)
-        for install in at_path(world, view.absolute(g))
-    ]
+    existing = (view.absolute(guess) for guess in guesses if view.find(guess))
+    meant = [install for guess in existing for install in at_path(world, guess)]
     if firsts:
         hints.append("It looks as if a variable such as R_LIBS holds a list of folders, not one.")
     elif os.path.normpath(path).lstrip("/").split("/")[0] == "torch" and path.startswith("/"):

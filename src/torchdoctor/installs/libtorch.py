@@ -22,7 +22,10 @@ def is_torch_library(name: str) -> bool:
 
 def is_dedicated(view: FileView, root: str) -> bool:
     """Whether a tree holds only LibTorch, unlike a conda prefix or /usr."""
-    return view.is_file(f"{root}/build-version") or "torch" in os.path.basename(root).lower()
+    is_named_so = "torch" in os.path.basename(root).lower()
+    return view.is_file(f"{root}/build-version") or (
+        is_named_so and not view.find(f"{root}/conda-meta")
+    )
 
 
 def recognise(world: World, root: str, named: str) -> Install | None:
@@ -33,6 +36,7 @@ def recognise(world: World, root: str, named: str) -> Install | None:
     if not (dedicated or named in (root, lib_folder) or is_torch_library(os.path.basename(named))):
         return None
     version, cuda = build_version(view, root)
+    own = filter(is_torch_library, view.names(lib_folder))
     return Install(
         kind="libtorch",
         root=root,
@@ -42,7 +46,7 @@ def recognise(world: World, root: str, named: str) -> Install | None:
         libtorch=version,
         cuda=cuda or cuda_major(world.store, lib_folder),
         homes=(root,),
-        editable=(root,) if dedicated else tuple(view.glob(lib_folder, "lib[tc][o1][r0]*")),
+        editable=(root,) if dedicated else tuple(f"{lib_folder}/{name}" for name in own),
     )
 
 

@@ -61,6 +61,7 @@ class Install:
     homes: tuple[str, ...] = ()  # folders whose files count as its own
     editable: tuple[str, ...] = ()  # files and folders that a repair may change
     files: tuple[str, ...] = ()  # plain files, or extensions that were named
+    named: tuple[str, ...] = ()  # files of its own that were named
     package: str | None = None  # the R package's folder, as its library spells it
     shadowed: tuple[str, ...] = ()  # copies that its host would find later
     shadowed_by: str | None = None
@@ -109,7 +110,6 @@ class Session:
     late_objects: tuple[LoadedObject, ...] = ()
     absences: tuple[Absence, ...] = ()
     skipped: tuple[Skipped, ...] = ()
-    earlier: tuple[Install, ...] = ()
 
     @property
     def all_objects(self) -> tuple[LoadedObject, ...]:

@@ -1,13 +1,14 @@
 """Models the processes that an install is loaded in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torchdoctor.core.findings import Skipped
-from torchdoctor.installs.hosts import choose_host, plain_program
+from torchdoctor.installs.hosts import NO_HOST, choose_host, plain_program
 from torchdoctor.installs.late import load_late
 from torchdoctor.installs.model import Absence, Host, Install, Session, World
+from torchdoctor.installs.plain import elf_files
 from torchdoctor.installs.python import loading as python_loading
 from torchdoctor.installs.python.extensions import load_extensions
 from torchdoctor.installs.python.interpreter import shared_python
@@ -36,32 +37,36 @@ def sessions(world: World, install: Install, hosting: Hosting) -> Iterator[Sessi
     host = choose_host(world, install, hosting.host)
     if host is None and hosting.earlier:  # something has to have opened them
         host = plain_program(world)
-    targets = install.files if install.kind == "plain" else (_target(world, install, host),)
+    targets = _targets(world, install, host, hosting.host == NO_HOST)
     for target in targets:
         elf = world.store.find(target)
-        # A program cannot be loaded into another, so it is its own host.
-        is_program = elf is not None and elf.is_program and not install.is_program
-        is_gone = install.kind == "plain" and not (
-            world.view.find(target) or world.view.is_link(target)
-        )
-        if not is_gone:
-            yield _session(
-                world, install, None if is_program and len(targets) > 1 else host, target, hosting
-            )
+        # Among a folder's files, a program is its own host: it cannot be loaded into another.
+        is_own_host = len(targets) > 1 and elf is not None and elf.is_program
+        yield _session(world, install, None if is_own_host else host, target, hosting)
 
 
-def _target(world: World, install: Install, host: Host | None) -> str:
-    if install.kind == "python-torch" and host and host.kind == "python":
-        return python_loading.core_module(world.view, install, host) or install.main
-    return install.main
+def _targets(world: World, install: Install, host: Host | None, one_by_one: bool) -> Sequence[str]:
+    view = world.view
+    if install.kind == "plain":  # a repair may have moved some aside
+        return [path for path in install.files if view.find(path) or view.is_link(path)]
+    if one_by_one and not install.is_program:
+        files = install.named + install.files or elf_files(world, [install.lib_folder])
+        return files or [install.main]
+    if install.kind == "python-torch" and _is_python(host):
+        return [python_loading.core_module(view, install, host) or install.main]
+    return [install.main]
+
+
+def _is_python(host: Host | None) -> bool:
+    return host is not None and host.kind == "python"
 
 
 def _session(
     world: World, install: Install, host: Host | None, target: str, hosting: Hosting
 ) -> Session:
-    absences = _absences(world, install, host)
+    absences = tuple(_absences(world, install, host))
     session = Session(
-        install, host, target, absences=tuple(absences), skipped=host.skipped if host else ()
+        install, host, target, absences=absences, skipped=host.skipped if host else ()
     )
     if host is None and any(absence.path == target for absence in absences):
         return session
@@ -80,16 +85,15 @@ def _session(
     replay.role = "torch"
     if program != target:
         _load(replay, install, target)
-    objects = tuple(process.objects)
+    objects = dict.fromkeys(process.objects)
     load_late(replay)
     return replace(
         session,
         process=process,
         steps=replay.steps(),
-        objects=objects,
-        late_objects=tuple(loaded for loaded in process.objects if loaded not in set(objects)),
+        objects=tuple(objects),
+        late_objects=tuple(loaded for loaded in process.objects if loaded not in objects),
         skipped=(*session.skipped, *replay.skipped),
-        earlier=tuple(e.what for e in hosting.earlier if isinstance(e.what, Install)),
     )
 
 
@@ -98,9 +102,7 @@ def _absences(world: World, install: Install, host: Host | None) -> list[Absence
     if install.kind == "r-torch":
         return r_loading.absences(view, install)
     if install.kind == "python-torch":
-        return (
-            python_loading.absences(view, install, host) if host and host.kind == "python" else []
-        )
+        return python_loading.absences(view, install, host) if _is_python(host) else []
     is_absent = install.kind == "libtorch" and not view.find(install.main)
     return [Absence(install.main)] if is_absent else []
 
@@ -128,9 +130,7 @@ def _load_earlier(replay: Replay, earlier: Earlier) -> None:
     if isinstance(install, str):
         replay.open(install, Mode.GLOBAL if earlier.is_global else Mode.NOW)
         return
-    is_foreign = install.kind == "python-torch" and not (
-        replay.host and replay.host.kind == "python"
-    )
+    is_foreign = install.kind == "python-torch" and not _is_python(replay.host)
     python = choose_host(world, install, None) if is_foreign else None
     if python and (shared := shared_python(world.view, python)):  # as reticulate embeds it
         replay.open(shared, Mode.GLOBAL)

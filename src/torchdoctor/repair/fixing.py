@@ -43,10 +43,12 @@ def plan_requested(survey: Survey, edits: Edits) -> list[Plan]:
     view = survey.world.view
     folders = [path for path in survey.paths if view.is_folder(path)]
     files = [path for path in survey.paths if path not in folders]
-    plans = []
-    for diagnosis in survey.diagnoses():
+    plans, diagnoses = [], survey.diagnoses()
+    for diagnosis in diagnoses:
         root = diagnosis.install.root
-        named = [path for path in files if _belongs_to(diagnosis, path)]
+        named = [
+            path for path in files if diagnosis is diagnoses[-1] or _belongs_to(diagnosis, path)
+        ]
         files = [path for path in files if path not in named]
         is_whole = not named or any(
             view.contains(f, root) or view.contains(root, f) for f in folders

@@ -1,7 +1,7 @@
 """The ways to bring a cure about, smallest first. None is trusted until it has been tried."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torchdoctor.checks.examine import Diagnosis
@@ -94,6 +94,13 @@ def path_edits(
     return tuple(EditElf(path, edit) for path, edit in edits.items())
 
 
+def proposals_of(diagnosis: Diagnosis, options: Iterable[tuple[Change, ...]]) -> Iterator[Proposal]:
+    """One for each distinct option that would change something."""
+    for changes in dict.fromkeys(options):
+        if text := "; ".join(filter(None, (describe(diagnosis, change) for change in changes))):
+            yield Proposal(text, changes)
+
+
 def describe(diagnosis: Diagnosis, change: Change) -> str:
     name = os.path.basename(change.path)
     if isinstance(change, Link):
@@ -133,23 +140,16 @@ def _provide(diagnosis: Diagnosis, scope: Scope, cure: cures.Provide) -> Iterato
     options = [links]
     if ":" not in folder:
         options += ((*links, *path_edits(diagnosis, cure.name, folder, t)) for t in _ALL_TACTICS)
-    for changes in dict.fromkeys(options):
-        if text := "; ".join(filter(None, (describe(diagnosis, change) for change in changes))):
-            yield Proposal(text, changes)
+    yield from proposals_of(diagnosis, options)
 
 
 def _target(
     diagnosis: Diagnosis, scope: Scope, session: Session, requester: LoadedObject, tactic: Tactic
 ) -> LoadedObject | None:
-    candidates = list(session.objects if tactic.from_the_top else requester.lineage())
-    for loaded in candidates:
-        is_vendor = diagnosis.world.rules.library(loaded.path).vendor
+    for loaded in session.objects if tactic.from_the_top else requester.lineage():
+        is_barred = diagnosis.world.rules.library(loaded.path).vendor and not tactic.edits_vendor
         is_pointless = tactic.adds_needed and loaded is requester
-        if (
-            scope.editable(loaded.path)
-            and not is_pointless
-            and (tactic.edits_vendor or not is_vendor)
-        ):
+        if scope.editable(loaded.path) and not (is_barred or is_pointless):
             return loaded
     return None
 

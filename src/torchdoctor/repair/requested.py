@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from torchdoctor.checks.examine import Diagnosis, Inquiry
 from torchdoctor.core.changes import EditElf, ElfEdit, SearchPath
 from torchdoctor.core.cures import ClearStack
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.findings import Finding
+from torchdoctor.core.text import command
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs.model import World
@@ -18,9 +20,9 @@ from torchdoctor.repair.planner import Plan, Planner
 from torchdoctor.repair.proposals import (
     APPENDING,
     Proposal,
-    describe,
     file_proposals,
     path_edits,
+    proposals_of,
 )
 from torchdoctor.repair.scope import Scope, file_to_edit
 
@@ -111,7 +113,7 @@ def _named_edit(world: World, path: str, edits: Edits) -> EditElf:
     if elf is None or not elf.image.dynamic:
         raise TorchDoctorError(
             f"{path} is not a dynamically linked library or program, so it cannot be edited",
-            "To see what is wrong with it: torchdoctor scan FILE",
+            f"To see what is wrong with it: {command('torchdoctor', 'scan', path)}",
         )
     if edits.interpreter and elf.linkage.interpreter is None:
         raise TorchDoctorError(f"{path} is a library, and only a program has an interpreter")
@@ -122,10 +124,8 @@ def _wherever_it_applies(diagnosis: Diagnosis, edits: Edits, done: set[str]) -> 
     world, install = diagnosis.world, diagnosis.install
     if not (edits.remove or edits.interpreter or edits.clear_stack):
         return
-    scope, loaded = (
-        Scope(world, install),
-        [o.path for s in diagnosis.sessions for o in s.all_objects],
-    )
+    scope = Scope(world, install)
+    loaded = [member.path for session in diagnosis.sessions for member in session.all_objects]
     own = elf_files(world, [install.lib_folder, f"{install.root}/bin"])
     for path in dict.fromkeys([*install.files, *own, *loaded]):
         target, elf = scope.editable(path), world.store.find(path)
@@ -177,17 +177,13 @@ def _additions(
     diagnosis: Diagnosis, finding: Finding, entries: Sequence[str]
 ) -> Iterator[Proposal]:
     view = diagnosis.world.view
-    for entry, name in ((entry, name) for entry in entries for name in finding.wanted):
-        askers = (
-            lookup for s in diagnosis.sessions for _, lookup in s.lookups() if lookup.name == name
-        )
-        for folder in dict.fromkeys(_expanded(entry, lookup.requester.origin) for lookup in askers):
-            if any(view.glob(folder, "glibc-hwcaps")) or view.find(f"{folder}/{name}"):
-                for changes in dict.fromkeys(
-                    path_edits(diagnosis, name, folder, t, entry) for t in APPENDING
-                ):
-                    if text := "; ".join(filter(None, (describe(diagnosis, c) for c in changes))):
-                        yield Proposal(text, changes)
+    lookups = [lookup for session in diagnosis.sessions for _, lookup in session.lookups()]
+    for entry, name in product(entries, finding.wanted):
+        origins = (lookup.requester.origin for lookup in lookups if lookup.name == name)
+        for folder in dict.fromkeys(_expanded(entry, origin) for origin in origins):
+            if view.find(f"{folder}/{name}") or view.find(f"{folder}/glibc-hwcaps"):
+                options = (path_edits(diagnosis, name, folder, t, entry) for t in APPENDING)
+                yield from proposals_of(diagnosis, options)
 
 
 def _forced(plan: Plan, inquiry: Inquiry, edits: Edits) -> Plan:

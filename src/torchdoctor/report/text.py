@@ -1,12 +1,14 @@
 """Reports for people: the verdict first, then each cause, ending in a command to paste."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 
 from torchdoctor.api import FixReport, Report
-from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.findings import SEVERITIES, Finding, Remedy
 from torchdoctor.core.text import command, count, listing, size
+from torchdoctor.repair.outcome import Outcome
+from torchdoctor.report.headline import headline
 from torchdoctor.report.terminal import Line
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -19,8 +21,7 @@ def report_lines(report: Report) -> Iterator[Line]:
         yield from _changes(report)
         yield ""
     for diagnosis in report.diagnoses:
-        yield _verdict(diagnosis, is_forecast)
-        yield from _context(diagnosis)
+        yield from headline(diagnosis, is_forecast)
         for finding in diagnosis.findings:
             yield ""
             yield from _finding(finding)
@@ -28,78 +29,6 @@ def report_lines(report: Report) -> Iterator[Line]:
     for item in report.skipped:
         yield [("not checked", "bold"), f" ({item.check}): {item.reason}"]
     yield _summary(report)
-
-
-def _verdict(diagnosis: Diagnosis, is_forecast: bool) -> Line:
-    will, sessions = "would then" if is_forecast else "will", diagnosis.sessions
-    verb = "start" if diagnosis.install.is_program else "load"
-    failing = [session for session in sessions if session.failing_roles]
-    if not diagnosis.errors:
-        is_modelled = any(session.process for session in sessions)
-        outcome = (f"{will} {verb}", "bold green") if is_modelled else ("was not checked", "bold")
-        if any(session.failing_roles for session in sessions):
-            outcome = ("has no error that is reported here", "bold")
-    elif len(sessions) > 1 and 0 < len(failing) < len(sessions):
-        outcome = (f"has {len(failing)} that {will} not load", "bold red")
-    elif failing and all(session.failing_roles == {"extension"} for session in failing):
-        broken = {
-            s.label: None
-            for f in failing
-            for s in f.steps
-            if s.role == "extension" and not s.load.ok
-        }
-        is_fatal = diagnosis.install.kind == "r-torch"
-        start = "needs" if is_fatal else f"{will} load, but"
-        ending = f", which {will} not load" if is_fatal else f" {will} not"
-        outcome = (f"{start} {listing(list(broken))}{ending}", "bold red")
-    else:
-        outcome = (f"{will} not {verb}", "bold red")
-    return [f"{_title(diagnosis)} ", outcome, "."]
-
-
-def _title(diagnosis: Diagnosis) -> str:
-    install, files = diagnosis.install, len(diagnosis.sessions)
-    if install.kind == "plain":
-        return (
-            diagnosis.sessions[0].target
-            if files == 1
-            else f"{install.root}, with {count(files, 'file')},"
-        )
-    name = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}[install.kind]
-    details = [f"LibTorch {install.libtorch}"] * bool(
-        install.libtorch and install.kind == "r-torch"
-    )
-    details += [f"CUDA {install.cuda}"] * bool(install.cuda) + [f"ROCm {install.rocm}"] * bool(
-        install.rocm
-    )
-    if diagnosis.cxx11_abi is not None:
-        details.append("C++11 ABI" if diagnosis.cxx11_abi else "pre-C++11 ABI")
-    title = " ".join(
-        filter(None, [name, install.version, f"({', '.join(details)})" * bool(details)])
-    )
-    return (
-        f"{install.main}, which uses {title},"
-        if install.is_program
-        else f"{title} in {install.root}"
-    )
-
-
-def _context(diagnosis: Diagnosis) -> Iterator[Line]:
-    for session in diagnosis.sessions[:1]:
-        host, process = session.host, session.process
-        if host is None:
-            who = (
-                "each file as a program of its own"
-                if len(diagnosis.sessions) > 1
-                else "as a program of its own"
-            )
-        else:
-            who = (
-                "as it starts" if host.path == session.target else f"for {host.label} ({host.path})"
-            )
-        site = f" on {diagnosis.site}" if diagnosis.site else ""
-        glibc = f", glibc {process.settings.build.release_text}" if process else ""
-        yield f"Checked {who}{site}{glibc}."
 
 
 def _finding(finding: Finding) -> Iterator[Line]:
@@ -137,23 +66,32 @@ def _summary(report: Report) -> Line:
 
 
 def _changes(report: FixReport) -> Iterator[Line]:
-    if not report.outcome.changes:
-        left = any(finding.severity != "note" for finding in report.findings)
-        yield "Nothing was changed: " + (
-            "fix cannot do more here." if left else "nothing needs it."
-        )
-    else:
-        number = count(len(report.outcome.changes), "change")
+    outcome, number = report.outcome, count(len(report.outcome.changes), "change")
+    if outcome.changes:
         yield [(f"Dry run. Would make {number}:" if report.dry_run else f"Made {number}:", "bold")]
-    for change, text in report.outcome.changes:
+    elif any(finding.severity != "note" for finding in report.findings):
+        yield "Nothing was changed: fix cannot do more here."
+    else:
+        yield "Nothing was changed: nothing needs it."
+    for change, text in outcome.changes:
         yield f"  {text}"
         yield [(f"    {change.path}", "dim")]
-    for caveat in report.outcome.caveats:
+    for caveat in _grouped_caveats(outcome):
         yield [("note", _STYLES["note"]), f": {caveat}"]
-    for remedy in report.outcome.follow_ups:
+    for remedy in outcome.follow_ups:
         yield from _remedy("also", remedy)
-    if report.outcome.changes and not report.dry_run:
-        yield f"To take it back: {command('torchdoctor', 'undo', *report.outcome.undo_paths)}"
-        if report.outcome.backup_bytes:
-            forget = command("torchdoctor", "undo", "--forget", *report.outcome.undo_paths)
-            yield f"The backups take {size(report.outcome.backup_bytes)}. To drop them: {forget}"
+    if outcome.undo_paths and outcome.changes:
+        yield f"To take it back: {command('torchdoctor', 'undo', *outcome.undo_paths)}"
+    if outcome.backup_bytes:
+        forget = command("torchdoctor", "undo", "--forget", *outcome.undo_paths)
+        yield f"The backups take {size(outcome.backup_bytes)}. To drop them: {forget}"
+
+
+def _grouped_caveats(outcome: Outcome) -> Iterator[str]:
+    """The editor says the same of many files, each time after the file's path."""
+    names: dict[str, list[str]] = {}
+    for caveat in outcome.caveats:
+        path = next((c.path for c, _ in outcome.changes if caveat.startswith(f"{c.path}: ")), None)
+        text = caveat.removeprefix(f"{path}: ") if path else caveat
+        names.setdefault(text, []).extend([os.path.basename(path)] if path else [])
+    return (f"{listing(files)}: {text}" if files else text for text, files in names.items())

@@ -58,11 +58,8 @@ def _is_extension(replay: Replay, path: str) -> bool:
 
 def _package_of(path: str, install: Install) -> str:
     below = os.path.relpath(path, os.path.dirname(install.root))
-    return (
-        os.path.basename(path).partition(".")[0]
-        if below.startswith("..")
-        else below.split("/")[0].partition(".")[0]
-    )
+    top = os.path.basename(path) if below.startswith("..") else below.partition("/")[0]
+    return top.partition(".")[0]
 
 
 def _load_package(replay: Replay, label: str, paths: list[str]) -> None:
