@@ -4,7 +4,7 @@ The model reads this machine's files. Shared ones are the same on the node, but 
 folders and local disks are not, and the node file knows only the names of its system libraries.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.checks.examine import Diagnosis
@@ -24,8 +24,11 @@ _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/bin", "/etc")
 _SYSTEM_SEARCH = ("cache", "default")
 
 
-def on_saved_node(diagnosis: Diagnosis, saved: SavedNode, ignored: frozenset[str]) -> Diagnosis:
-    views = [_View(diagnosis.world, session, saved) for session in diagnosis.sessions]
+def on_saved_node(
+    diagnosis: Diagnosis, saved: SavedNode, ignored: frozenset[str], spare: Sequence[Step] = ()
+) -> Diagnosis:
+    """The failure of a `spare` step is only a warning."""
+    views = [_View(diagnosis.world, session, saved, spare) for session in diagnosis.sessions]
     findings, skipped = [], list(diagnosis.skipped)
     for finding in diagnosis.findings:
         if excuse := next(filter(None, (view.excuse(finding) for view in views)), None):
@@ -49,7 +52,10 @@ def on_saved_node(diagnosis: Diagnosis, saved: SavedNode, ignored: frozenset[str
 
 
 class _View:
-    def __init__(self, world: World, session: Session, saved: SavedNode) -> None:
+    def __init__(
+        self, world: World, session: Session, saved: SavedNode, spare: Sequence[Step]
+    ) -> None:
+        self._spare = spare
         self._world = world
         self._session = session
         self._saved = saved
@@ -110,7 +116,7 @@ class _View:
             if is_absent and not is_left_to_gpu_checks and not self._where_it_may_be(lookup):
                 yield Finding(
                     "late-library-missing" if step.role == "late" else "missing-library",
-                    _severity(step),
+                    self._severity(step),
                     lookup.requester.path,
                     name,
                     f"{lookup.requester.file_name} needs {name}, which {self._name} does not have",
@@ -133,7 +139,9 @@ class _View:
             _, name, path = max(needs)
             message = f"{path} needs version {name}, and {self._name} has glibc {glibc}"
             remedy = Remedy("use a build for that glibc, such as one made on the node itself")
-            yield Finding("missing-version", _severity(step), path, name, message, (), (remedy,))
+            yield Finding(
+                "missing-version", self._severity(step), path, name, message, (), (remedy,)
+            )
 
     def _has_same_glibc(self) -> bool:
         process = self._session.process
@@ -153,6 +161,5 @@ class _View:
         is_named = path == self._session.target or self._around.is_own(path)
         return self._around.tidy(path) if is_local and not is_named else None
 
-
-def _severity(step: Step) -> Severity:
-    return "warning" if step.role == "late" else "error"
+    def _severity(self, step: Step) -> Severity:
+        return "warning" if step.role == "late" or step in self._spare else "error"

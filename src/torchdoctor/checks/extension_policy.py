@@ -16,7 +16,7 @@ from torchdoctor.loader.faults import BadFile
 def for_job(diagnosis: Diagnosis, required: Sequence[str]) -> Diagnosis:
     findings, skipped = list(diagnosis.findings), list(diagnosis.skipped)
     for session in diagnosis.sessions if diagnosis.install.kind == "python-torch" else ():
-        findings = list(_weighed(session, findings, set(map(canonical, required))))
+        findings = list(_weighed(session, findings, spare_steps(session, required)))
     for session in diagnosis.sessions[:1]:
         modelled = {name for step in _extensions(session) for name in _names(session, step)}
         for name in (n for n in required if canonical(n) not in {"torch", *modelled}):
@@ -28,14 +28,18 @@ def for_job(diagnosis: Diagnosis, required: Sequence[str]) -> Diagnosis:
     return replace(diagnosis, findings=tuple(findings), skipped=tuple(skipped))
 
 
-def _weighed(session: Session, findings: list[Finding], required: set[str]) -> Iterator[Finding]:
-    steps = _extensions(session)
-    needed = [step for step in steps if required & _names(session, step)]
-    vital = [s for s in session.steps if s.role in ("host", "earlier", "torch")] + needed
-    is_doomed = bool(session.failing_roles - {"extension"}) or any(not s.load.ok for s in needed)
-    optional = [step for step in steps if step not in needed]
+def spare_steps(session: Session, required: Sequence[str]) -> list[Step]:
+    """The loads that the job can do without. R torch cannot do without what it imports."""
+    wanted = set(map(canonical, required))
+    steps = _extensions(session) if session.install.kind == "python-torch" else []
+    return [step for step in steps if not wanted & _names(session, step)]
+
+
+def _weighed(session: Session, findings: list[Finding], spare: list[Step]) -> Iterator[Finding]:
+    vital = [s for s in session.steps if s.role not in ("optional", "late") and s not in spare]
+    is_doomed = bool(session.failing_roles - {"extension"}) or any(not s.load.ok for s in vital)
     for finding in findings:
-        owners = [step.label for step in optional if _concerns(finding, [step])]
+        owners = [step.label for step in spare if _concerns(finding, [step])]
         # An error that cannot be pinned on an extension stays one wherever it could be the cause.
         if finding.severity != "error" or _concerns(finding, vital) or (is_doomed and not owners):
             yield finding

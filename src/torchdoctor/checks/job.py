@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from torchdoctor.checks import elsewhere
 from torchdoctor.checks.examine import Diagnosis, Inquiry, examine
-from torchdoctor.checks.extension_policy import for_job
+from torchdoctor.checks.extension_policy import for_job, spare_steps
 from torchdoctor.checks.node.examine import check_node
-from torchdoctor.checks.node.probe import probe
+from torchdoctor.checks.node.probe import DISAGREEMENT, probe
 from torchdoctor.checks.survey import check_rule_names
 from torchdoctor.core.findings import SEVERITIES, Evidence, Finding, Skipped
 from torchdoctor.evidence.gpu.driver import ask_driver
@@ -145,14 +145,17 @@ def _demand(job: Job, install: Install, saved: SavedNode | None) -> Demand:
 
 
 def _judged(subject: _Subject, job: Job, saved: SavedNode | None) -> Diagnosis:
-    diagnosis, ignored = subject.diagnosis, subject.inquiry.ignored
+    diagnosis, ignored = for_job(subject.diagnosis, job.required), subject.inquiry.ignored
     if saved:
-        diagnosis = elsewhere.on_saved_node(diagnosis, saved, ignored)
-    diagnosis = for_job(diagnosis, job.required)
+        spare = [step for s in diagnosis.sessions for step in spare_steps(s, job.required)]
+        diagnosis = elsewhere.on_saved_node(diagnosis, saved, ignored, spare)
     findings = [own for own in diagnosis.findings if not _is_superseded(own, subject.findings)]
+    if not job.required and any(found.subject == DISAGREEMENT for found in subject.findings):
+        findings = [_softened(own, "the trial load worked all the same") for own in findings]
     findings += (replace(found, install=diagnosis.install.root) for found in subject.findings)
     if subject.doubt:
-        findings = [_in_doubt(finding) for finding in findings]
+        remark = "an error, if the job loads this install in this program"
+        findings = [_softened(finding, remark) for finding in findings]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return replace(
         diagnosis,
@@ -168,8 +171,8 @@ def _is_superseded(own: Finding, by_node_checks: list[Finding]) -> bool:
     )
 
 
-def _in_doubt(finding: Finding) -> Finding:
+def _softened(finding: Finding, remark: str) -> Finding:
     if finding.severity != "error":
         return finding
-    remark = Evidence("outcome", "an error, if the job loads this install in this program")
-    return replace(finding, severity="warning", evidence=(*finding.evidence, remark))
+    evidence = (*finding.evidence, Evidence("outcome", remark))
+    return replace(finding, severity="warning", evidence=evidence)

@@ -65,6 +65,7 @@ def decode(message: bytes) -> Verdict | None:
 def merge(answers: Round, strict: bool) -> list[Group]:
     """Nodes with the same findings share a group. Those that failed come first."""
     verdicts = {node: _verdict(answers.replies.get(node), strict) for node in answers.nodes}
+    verdicts |= {node: Verdict(strict, unchecked=(why,)) for node, why in answers.refusals.items()}
     is_found_somewhere = any(verdict.subject for verdict in verdicts.values())
     groups: dict[object, tuple[Verdict, list[str]]] = {}
     for node, own in verdicts.items():

@@ -75,9 +75,9 @@ class Gate:
         except TorchDoctorError as error:
             problem = error.message
         else:
-            if answers.replies or not answers.complaint:
+            if len(answers.refusals) < len(answers.nodes):
                 return merge(answers, self.options.strict), True
-            problem = answers.complaint
+            problem = answers.refusals[answers.nodes[0]]
         # That says nothing against any node, so this one is checked, as it would be by default.
         reason = f"no other node was looked at: {problem}"
         is_login_node = "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" not in os.environ

@@ -57,10 +57,10 @@ def main() -> None:
     except Exception as error:  # status 1 would read as "the install is broken"
         if os.environ.get("TORCHDOCTOR_DEBUG"):
             traceback.print_exc()
-        _fail(
-            f"a bug in torchdoctor stopped it: {type(error).__name__}: {error}",
-            "Run it again with TORCHDOCTOR_DEBUG=1, and report the output.",
-        )
+        message = f"a bug in torchdoctor stopped it: {type(error).__name__}: {error}"
+        if sys.argv[1:2] == ["preflight"]:
+            preflight.stand_aside(sys.argv[2:], message)
+        _fail(message, "Run it again with TORCHDOCTOR_DEBUG=1, and report the output.")
 
 
 def _fail(message: str, *hints: str) -> None:

@@ -1,12 +1,15 @@
 """`torchdoctor preflight`."""
 
+import contextlib
 import re
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from torchdoctor.cli.handover import become
 from torchdoctor.cli.options import (
     Format,
     NodeFile,
@@ -17,6 +20,7 @@ from torchdoctor.cli.options import (
     with_modelling_options,
 )
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.report.terminal import show
 
 if TYPE_CHECKING:
     from torchdoctor.api import Options
@@ -26,9 +30,9 @@ class WithCommand(TyperCommand):
     """Keeps what follows `--` apart, where the parser would add it to the paths."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta["arguments"], ctx.meta["command"] = tuple(args), tuple(args[end + 1 :])
-        return super().parse_args(ctx, args[:end])
+        own, command = _split(args)
+        ctx.meta["arguments"], ctx.meta["command"] = tuple(args), command
+        return super().parse_args(ctx, own)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
@@ -102,6 +106,23 @@ def preflight(
         gate.answer_as_task()
     else:
         gate.run()
+
+
+def stand_aside(arguments: list[str], reason: str) -> None:
+    """For when the checks cannot even be imported. Comes back only if the job has to stop."""
+    own, command = _split(arguments)
+    if "--strict" in own and "--warn-only" not in own:
+        return
+    with contextlib.suppress(OSError):
+        show([f"torchdoctor preflight not checked: {reason}"], sys.stderr)
+    if command:
+        become(command)
+    sys.exit(0)
+
+
+def _split(arguments: list[str]) -> tuple[list[str], tuple[str, ...]]:
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:end], tuple(arguments[end + 1 :])
 
 
 def _indices(text: str | None) -> tuple[int, ...]:

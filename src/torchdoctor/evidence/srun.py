@@ -29,6 +29,7 @@ _TASK_SHAPE = re.compile(
     r"SLURM_(NTASKS.*|NPROCS|GPUS|GPUS_PER_.*|TRES_PER_TASK|CPUS_PER_GPU|.*_BIND.*|DISTRIBUTION"
     r"|UNBUFFEREDIO)"
 )
+_MAX_STEPS = 64
 _SCONTROL_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
 
@@ -53,7 +54,7 @@ class Reply:
 class Round:
     nodes: tuple[str, ...]
     replies: Mapping[str, Reply]  # from the nodes on which a task started
-    complaint: str | None = None  # srun's, if it failed
+    refusals: Mapping[str, str] = field(default_factory=dict)  # why Slurm made no step there
 
 
 def as_lines(message: bytes) -> str:
@@ -86,20 +87,44 @@ def on_every_node(command: Sequence[str], env: Mapping[str, str], seconds: float
         raise TorchDoctorError("this is not a Slurm job")
     nodes, shares = expand_hosts(listed), _gpu_shares(job, env)
     # Left to itself, Slurm gives a lone task one GPU of a job with --gpus or --gpus-per-task.
-    steps: dict[str, list[str]] = {}
+    alike: dict[str, list[str]] = {}
     for node in nodes:
-        steps.setdefault(shares.get(node, ""), []).append(node)
+        alike.setdefault(shares.get(node, ""), []).append(node)
+    steps = [(hosts, [f"--gres={gpus}"] * bool(gpus)) for gpus, hosts in alike.items()]
+    replies, refusals = _run(steps, command, env, seconds)
+    # Where a job's GPUs are spread unevenly, Slurm 22.05 takes only this spelling, node by node.
+    again = [node for node in refusals if shares.get(node) and "gres" in refusals[node]]
+    if 0 < len(again) <= _MAX_STEPS:
+        steps = [([n], ["--gpus=" + re.sub(r"(^|,)gpu:", r"\1", shares[n])]) for n in again]
+        more, refused_again = _run(steps, command, env, seconds)
+        replies |= more
+        refusals = {n: why for n, why in refusals.items() if n not in again} | refused_again
+    return Round(tuple(nodes), replies, refusals)
+
+
+def _run(
+    steps: list[tuple[list[str], list[str]]],
+    command: Sequence[str],
+    env: Mapping[str, str],
+    seconds: float,
+) -> tuple[dict[str, Reply], dict[str, str]]:
+    """Runs steps side by side. Each is its nodes, and its options for GPUs."""
     own = {name: value for name, value in env.items() if not _TASK_SHAPE.fullmatch(name)}
     own["SLURM_OVERLAP"] = "1"  # as an option, releases before 20.11 would refuse it
     with contextlib.ExitStack() as stack:
         processes = []
-        for gpus, hosts in steps.items():
+        for hosts, gpus in steps:
             processes.append(_start(hosts, gpus, command, own))
             stack.callback(_stop, processes[-1])
         outputs = _outputs(processes, seconds)
-    replies = {node: reply for text in outputs for node, reply in replies_in(text).items()}
-    failed = [text for p, text in zip(processes, outputs, strict=True) if p.returncode]
-    return Round(tuple(nodes), replies, _complaint(failed[0]) if failed else None)
+    replies: dict[str, Reply] = {}
+    refusals: dict[str, str] = {}
+    for (hosts, _), process, output in zip(steps, processes, outputs, strict=True):
+        started = replies_in(output)
+        replies |= started
+        if (process.returncode or output.strip()) and not started and "Task launch" not in output:
+            refusals |= dict.fromkeys(hosts, _complaint(output))
+    return replies, refusals
 
 
 def _gpu_shares(job: str, env: Mapping[str, str]) -> dict[str, str]:
@@ -122,10 +147,10 @@ def _gpu_shares(job: str, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _start(
-    hosts: list[str], gpus: str, command: Sequence[str], env: Mapping[str, str]
+    hosts: list[str], gpus: list[str], command: Sequence[str], env: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
     shape = [f"--nodelist={compress_hosts(hosts)}", f"--nodes={len(hosts)}"]
-    shape += [f"--ntasks={len(hosts)}", "--ntasks-per-node=1", *[f"--gres={gpus}"] * bool(gpus)]
+    shape += [f"--ntasks={len(hosts)}", "--ntasks-per-node=1", *gpus]
     try:
         return subprocess.Popen(
             ["srun", *_OPTIONS, *shape, "/bin/sh", "-c", _TASK, "sh", *command],
