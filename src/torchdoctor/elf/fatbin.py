@@ -14,7 +14,9 @@ from torchdoctor.elf.named_sections import named_sections
 
 _MAGIC = 0xBA55ED50
 _CONTAINER = struct.Struct("<I2xHQ")  # magic, header size, size of the entries
-_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header size, payload size, version, arch, flags
+# Kind, header size, payload size, version, architecture, flags, and size when unpacked.
+_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ8xQ")
+_EMPTY_CUBIN = range(512, 2048)  # seen: 872 to 1,640 bytes, and from 2,600 with a kernel
 _PTX, _CUBIN = 1, 2
 _ARCH_SPECIFIC, _FAMILY_SPECIFIC = 0x100000, 0x200000
 _MAX_PADDING = 4096
@@ -37,9 +39,9 @@ Containers = Counter[frozenset[Target]]  # how many containers have each set of 
 def read_containers(image: ElfImage) -> Containers:
     """Empty for a file with no GPU code. Raises ElfError if it cannot be made out."""
     section = named_sections(image).get(".nv_fatbin")
-    found: Containers = Counter()
     if section is None:
-        return found
+        return Counter()
+    found: list[dict[Target, int]] = []
     walk = _Walk(image)
     at, end = section.sh_offset, section.sh_offset + section.sh_size
     while (at := walk.past_padding(at, end)) < end:
@@ -47,9 +49,12 @@ def read_containers(image: ElfImage) -> Containers:
         if magic != _MAGIC or header_size < _CONTAINER.size or at + header_size + size > end:
             raise _unknown()
         start, at = at + header_size, at + header_size + size
-        if targets := frozenset(walk.entries(start, at)):
-            found[targets] += 1
-    return found
+        if sizes := dict(walk.entries(start, at)):
+            found.append(sizes)
+    # When nvcc links, it puts a container with no kernels first, often for its default target.
+    if found and all(not target.ptx and size in _EMPTY_CUBIN for target, size in found[0].items()):
+        del found[0]
+    return Counter(map(frozenset, found))
 
 
 class _Walk:
@@ -71,15 +76,17 @@ class _Walk:
             raise _unknown()
         return end
 
-    def entries(self, at: int, end: int) -> Iterator[Target]:
+    def entries(self, at: int, end: int) -> Iterator[tuple[Target, int]]:
         while at < end:
-            kind, header_size, size, minor, major, arch, flags = self.header(_ENTRY, at, end)
+            fields = self.header(_ENTRY, at, end)
+            kind, header_size, size, minor, major, arch, flags, unpacked = fields
             at += header_size + size
             if header_size < _ENTRY.size or at > end:
                 raise _unknown()
             if kind in (_PTX, _CUBIN):
                 suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
-                yield Target(divmod(arch, 10), suffix, (major, minor) if kind == _PTX else None)
+                ptx = (major, minor) if kind == _PTX else None
+                yield Target(divmod(arch, 10), suffix, ptx), unpacked or size
 
 
 def _unknown() -> ElfError:

@@ -9,7 +9,7 @@ import pytest
 
 from fixtures import founding, gpu
 from tests.support import PLAIN_ENV, execute
-from torchdoctor.checks.examine import Inquiry
+from torchdoctor.checks.examine import Diagnosis, Inquiry
 from torchdoctor.checks.node.examine import check_node
 from torchdoctor.checks.node.probe import probe
 from torchdoctor.checks.survey import survey
@@ -25,6 +25,7 @@ from torchdoctor.node.facts import read_node
 from torchdoctor.node.gpus import Demand
 
 _SHIPPED_RULES = Rules()
+_LINKED = {}
 _V2 = "cx16 lahf_lm popcnt pni sse4_1 sse4_2 ssse3"
 _V3 = f"{_V2} abm avx avx2 bmi1 bmi2 f16c fma movbe xsave"
 _V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
@@ -85,7 +86,8 @@ def check(path, env=None, *, cpu=None, facts=None, saved=None, host=None, **dema
 
 
 def try_out(path, env=None, *, needs_gpu=False, seconds=120, **options):
-    return Outcome(*probe(diagnose(path, env, **options), needs_gpu, seconds))
+    diagnosis = path if isinstance(path, Diagnosis) else diagnose(path, env, **options)
+    return Outcome(*probe(diagnosis, needs_gpu, seconds))
 
 
 def with_driver(build, cards=(gpu.A100,), **options):
@@ -94,13 +96,18 @@ def with_driver(build, cards=(gpu.A100,), **options):
 
 def libtorch(build, *containers, version="2.7.1+cu126", **options):
     """A LibTorch tree, whose libtorch_cuda.so holds the given GPU code."""
-    own = {"runpath": "$ORIGIN"}
+
+    def lib(name, **keywords):
+        path, key = build.folder / "libtorch/lib" / name, repr((name, keywords))
+        if key not in _LINKED:
+            _LINKED[key] = build.lib(path, **keywords).read_bytes()
+        return build.file(path, _LINKED[key]).name
+
     build.file("libtorch/build-version", version)
-    needs = [build.lib("libtorch/lib/libtorch_cpu.so").name]
+    needs = [lib("libtorch_cpu.so")]
     if "+cu" in version:
         code = gpu.section_source(gpu.fatbin(*containers or ["sm_70 sm_80 sm_90"]))
-        runtime = build.lib(f"libtorch/lib/{founding.CUDART}", **options)
-        cuda = build.lib("libtorch/lib/libtorch_cuda.so", code=code, needs=[runtime.name], **own)
-        needs.append(cuda.name)
-    build.lib("libtorch/lib/libtorch.so", needs=needs, **own)
+        runtime = lib(founding.CUDART, **options)
+        needs.append(lib("libtorch_cuda.so", code=code, needs=[runtime], runpath="$ORIGIN"))
+    lib("libtorch.so", needs=needs, runpath="$ORIGIN")
     return build.folder / "libtorch"

@@ -1,7 +1,6 @@
 """What can be told of the CPU that code needs, without running it."""
 
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -74,14 +73,6 @@ def test_options_that_turn_instructions_off():
 def test_every_target_extends_a_known_one():
     table = Rules().table.cpu_target
     assert {t.extends for t in table} <= {"", *(name for t in table for name in t.names)}
-
-
-def test_an_isa_note_that_the_loader_did_not_act_on(build):
-    note = '.section .note.gnu.property,\\"a\\",@note\\n.p2align 3\\n'
-    note += '.long 4, 16, 5\\n.asciz \\"GNU\\"\\n.long 0xc0008002, 4, 2, 0\\n.text'
-    library = build.lib("liba.so", code=f'__asm__("{note}");')
-    assert on(replace(NEHALEM, flags=frozenset({"sse2"})), library).rules == WARNING
-    assert on(NEHALEM, library).rules == []
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,8 @@
 import signal
 import sys
 
-import pytest
-
 from fixtures import founding, gpu
-from tests.checks.node.bench import libtorch, try_out
+from tests.checks.node.bench import diagnose, libtorch, try_out
 from tests.support import TORCHDOCTOR, execute, snapshot
 
 ILLEGAL = """
@@ -46,10 +44,11 @@ def test_a_healthy_install_gives_nothing_and_is_not_written_to(build, monkeypatc
     env = torch_with(build)
     monkeypatch.chdir(build.file("work/json.py", "raise SystemExit('imported')").parent)
     before = snapshot(build.folder)
-    outcome = try_out(env.root)
+    diagnosis = diagnose(env.root)
+    outcome = try_out(diagnosis)
     assert (outcome.rules, outcome.skipped) == ([], {})
     assert snapshot(build.folder) == before
-    on_gpu = try_out(env.root, needs_gpu=True)
+    on_gpu = try_out(diagnosis, needs_gpu=True)
     assert on_gpu.rules == ["error load-failed"]
     assert "computing on the GPU failed" in on_gpu.text
 
@@ -93,18 +92,22 @@ def test_sigbus_names_the_file_that_was_cut_short(build):
     assert (outcome.findings[0].subject, outcome.findings[0].object) == ("SIGBUS", str(data))
 
 
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [
+def test_failures_that_no_model_can_see(build):
+    env = torch_with(build)
+    diagnosis, init = diagnose(env.root), env.torch / "__init__.py"
+    for source, words in [
         ("import no_such_module", "No module named 'no_such_module'"),
-        ("os.write(2, b'last words\\xff'); os._exit(3)", "last words"),
-        ("ones = lambda size, device: Tensor(1)", "gave 3.0"),
-    ],
-)
-def test_failures_that_no_model_can_see(build, source, words):
-    outcome = try_out(torch_with(build, source).root)
-    assert outcome.rules == ["error load-failed"]
-    assert words in outcome.text
+        ("import os; os.write(2, b'last words\\xff'); os._exit(3)", "last words"),
+        (TENSORS + "ones = lambda size, device: Tensor(1)", "gave 3.0"),
+    ]:
+        init.write_text(source)
+        outcome = try_out(diagnosis)
+        assert outcome.rules == ["error load-failed"]
+        assert words in outcome.text
+    init.write_text("import signal; signal.pause()")
+    endless = try_out(diagnosis, seconds=0.2)
+    assert endless.rules == []
+    assert "time was up" in endless.skipped["probe"]
 
 
 def test_a_failure_that_the_model_explains_is_not_a_second_error(build):
@@ -121,12 +124,6 @@ def test_a_load_that_the_model_did_not_expect(build):
     outcome = try_out(env.root)
     assert outcome.rules == ["warning load-failed"]
     assert "disagree" in outcome.text
-
-
-def test_a_load_that_never_ends_is_skipped(build):
-    outcome = try_out(torch_with(build, "import signal; signal.pause()").root, seconds=0.2)
-    assert outcome.rules == []
-    assert "time was up" in outcome.skipped["probe"]
 
 
 def test_a_programs_libraries_are_started_and_the_program_is_not(build):

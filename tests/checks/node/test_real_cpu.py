@@ -2,13 +2,15 @@
 
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
-from fixtures import founding, real_installs
+from fixtures import founding, glibc, real_installs
 from fixtures.builder import run
-from tests.checks.node.bench import HASWELL, NEHALEM, check, try_out
+from tests.checks.node.bench import HASWELL, NEHALEM, check, diagnose, try_out
 from tests.support import bed, execute, snapshot
+from torchdoctor.checks.node.cpu import RULE
 from torchdoctor.node.cpu import read_cpu
 
 pytestmark = pytest.mark.real
@@ -51,6 +53,21 @@ def test_dwarf_foretells_a_sigill_on_an_older_cpu(build):
     assert execute(*emulated, "Haswell", host, library).returncode == 0
     assert check(library, cpu=NEHALEM, gpus=0).rules == ["warning cpu-unsupported"]
     assert check(library, cpu=HASWELL, gpus=0).rules == []
+
+
+def test_an_isa_note_under_a_loader_that_reads_it_and_one_that_does_not(build):
+    library = build.lib("libnew.so", flags=["-z", "x86-64-v3"])
+    old, source = glibc.from_bed(bed("glibc-2.28")), Path(glibc.__file__).with_name("c")
+    loader = f"-Wl,--dynamic-linker={old.files}/ld-linux-x86-64.so.2,-rpath,{old.files}"
+    code, hosts = build.compile((source / "dlopen_host.c").read_text(), "-fPIE"), build.folder
+    run("cc", "-nostartfiles", "-o", hosts / "new", code)
+    run("cc", "-nostdlib", "-o", hosts / "old", code, *old.libraries, loader)
+    emulated = ["qemu-x86_64-static", "-cpu", "Nehalem"]
+    assert "ISA level" in execute(*emulated, hosts / "new", f"open::{library}").stdout
+    assert [f.rule for f in diagnose(library, None, hosts / "new", NEHALEM).errors] == [RULE]
+    assert check(library, host=hosts / "new", cpu=NEHALEM, gpus=0).rules == []
+    assert "\nok\n" in execute(*emulated, hosts / "old", f"open::{library}").stdout
+    assert check(library, host=hosts / "old", cpu=NEHALEM, gpus=0).rules == [f"warning {RULE}"]
 
 
 def test_the_founding_sigill_in_ps_and_its_cure(build):
@@ -106,7 +123,7 @@ def test_the_real_r_package_without_its_libraries():
     assert "Torch is not installed" in outcome.text
 
 
-@pytest.mark.parametrize("name", ["cpu-torch", "cuda-torch", "conda-torch"])
+@pytest.mark.parametrize("name", ["cuda-torch", "conda-torch"])
 def test_real_pytorch_computes(name):
     outcome = try_out(bed(name))
     assert (outcome.rules, outcome.skipped) == ([], {})

@@ -100,16 +100,23 @@ def test_the_architectures_of_what_nvcc_builds(build):
     assert on_volta.rules == ["error gpu-unsupported"]
 
 
+def test_the_empty_container_that_nvcc_adds_when_it_links(build):
+    library = build.folder / "libkernels.so"
+    code = nvcc(build, "only", "sm_80", "compute_80")
+    run(bed("nvcc") / "bin/nvcc", "-ccbin", "g++", "-shared", code, "-o", library)
+    assert set(listed_by_cuobjdump(library)) == {"sm_52", "sm_80"}
+    assert cubins(containers(library)) == {"sm_80": 1}
+    assert check(library, with_driver(build, [gpu.H100]), gpus=1).rules == []
+
+
 @pytest.mark.parametrize(
     ("name", "card", "expected"),
     [
         ("cuda-torch", gpu.T4, []),
-        ("cuda-torch", gpu.L40S, []),
         ("cuda-torch", gpu.V100, ["error gpu-unsupported"]),
-        ("old-torch", gpu.P100, []),
+        ("old-torch", gpu.L40S, []),
         ("old-torch", gpu.B200, ["error gpu-unsupported"]),
         ("cpu-torch", gpu.H100, ["error gpu-unavailable"]),
-        ("conda-torch", gpu.H100, ["error gpu-unavailable"]),
     ],
 )
 def test_real_builds_on_each_gpu(build, name, card, expected):

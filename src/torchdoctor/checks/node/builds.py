@@ -48,6 +48,7 @@ def other_build(job: Job) -> list[Remedy]:
     if line.startswith("conda "):  # its solver reads the driver's version by itself
         text = "on a GPU node, install the CUDA build that suits it"
         return [Remedy(text, packages.install_command("pytorch-gpu"))]
+    text += ", and then the matching releases of any extensions"
     # To pip, another build of the same version already meets the requirement.
     return [Remedy(text, f"{packages.uninstall_command('torch')} && {line}")]
 

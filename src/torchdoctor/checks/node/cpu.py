@@ -54,15 +54,17 @@ def cpu_remedies(job: Job, packages: list[str], what: str) -> list[Remedy]:
     option = f"-march=x86-64-v{level}" if level > 1 else "no -march option"
     if packages and job.install.kind == "r-torch":
         names = ", ".join(f'"{name}"' for name in packages if name.replace(".", "").isalnum())
-        line = command("Rscript", "-e", f"install.packages(c({names}))")
+        # Installing the torch package again deletes the libraries that it had downloaded.
+        download = "; torch::install_torch()" if "torch" in packages else ""
+        line = command("Rscript", "-e", f"install.packages(c({names})){download}")
         flags = f"-O2 {option}" if level > 1 else "-O2"
-        variables = " ".join(f"{name}FLAGS" for name in ("C", "CXX", "CXX11", "CXX14", "CXX17"))
+        variables = "CFLAGS CXXFLAGS CXX11FLAGS CXX14FLAGS CXX17FLAGS CXX20FLAGS"
         settings = f"printf '%s = {flags}\\n' {variables}"
         text = f"build {listing(packages)} again, for any CPU of this age or newer"
         rebuild = Remedy(text, f'm=$(mktemp) && {settings} >"$m" && R_MAKEVARS_USER="$m" {line}')
     else:
         rebuild = Remedy(f"build {listing(packages) or what} again, with {option}")
-    text = "or ask for a newer CPU with `#SBATCH --constraint`; to list the nodes' features"
+    text = "ask for a newer CPU with `#SBATCH --constraint`; to list the nodes' features"
     return [rebuild, Remedy(text, "sinfo -o '%P %f'")]
 
 
@@ -118,7 +120,7 @@ def _compiler_options(job: Job, member: Member, targets: Targets) -> Finding | S
     option = f"-march={target}" if targets.lacks(target.partition("+")[0]) else lacking[0]
     claim = f"was compiled for a CPU with {listing(lacking, 3)}, which {job.here} lacks"
     built = (
-        f"for {option}, says the DWARF of {len(suspects)} of {count(len(compiled), 'source file')}"
+        f"for {option}, in {len(suspects)} of {count(len(compiled), 'source file')}, by its DWARF"
     )
     return _about_file(job, member, option, claim, Evidence("built", built))
 

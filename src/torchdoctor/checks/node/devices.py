@@ -31,7 +31,7 @@ def cpu_only_build(job: Job) -> Iterator[Finding]:
             "CPU-only build",
             "a GPU is needed, and this torch is a CPU-only build",
             (Evidence("seen as", "no error at all, or Torch not compiled with CUDA enabled"),),
-            (*other_build(job), Remedy("or, if torch is meant to use the CPU, pass --gpus 0")),
+            (*other_build(job), Remedy("pass --gpus 0, if torch is meant to use the CPU")),
         )
 
 
@@ -39,7 +39,7 @@ def none_here(job: Job) -> Finding:
     """For a job that asked for none."""
     if job.is_in_slurm and job.uses_cuda:
         message = "this is a CUDA build of torch, and the job has no GPU, so it will run on the CPU"
-        intended = Remedy("or, if that is what you want, pass --gpus 0")
+        intended = Remedy("pass --gpus 0, if that is what you want")
         return _finding(job, "warning", message, [job.ask_for_gpus(), intended])
     if job.gpus.installed:
         return _finding(job, "note", f"no GPU of {job.here} can be used; none was asked for", [])

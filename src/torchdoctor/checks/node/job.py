@@ -117,4 +117,4 @@ def gpu_evidence(gpus: Sequence[Gpu]) -> list[Evidence]:
 
 def then_other_nodes(remedies: Sequence[Remedy]) -> tuple[Remedy, ...]:
     text = "ask for another kind of node with --partition or --constraint; to list them"
-    return (*remedies, Remedy(f"or {text}" if remedies else text, "sinfo -o '%P %G %f'"))
+    return (*remedies, Remedy(text, "sinfo -o '%P %G %f'"))

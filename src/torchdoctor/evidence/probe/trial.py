@@ -117,7 +117,7 @@ def _without_running(
     argv = own_python(script(_PACKAGE, "in_python.py"), device, "libraries", *paths)
     main = session.target if session.target in paths else paths[-1]
     again = command(argv[0], "-X", "faulthandler", "-c", _opening(main))
-    label = "Python, in place of the program"
+    label = "a stand-in Python"
     trial = _watched(Trial(label, again, is_stand_in=True), argv, env, {}, deadline)
     if trial.error and not trial.loaded:  # it may lack the program's symbols, or its glibc
         reason = f"its libraries do not load outside their program: {trial.error}"
