@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures import founding
+from fixtures import founding, glibc
 
 WHAT = "_ZNK3c105Error4whatEv"
 
@@ -132,3 +132,12 @@ def test_stub_further_along_the_path_is_not_a_cure(shell, build):
     assert shell.load_error(top)
     report = shell.fix(top)
     assert report.changed == [] and "it is a stub" in report.text("undefined-symbol")
+
+
+def test_links_to_the_systems_own_glibc_are_not_a_bundle(shell, build):
+    own, top = glibc.native(), build.lib("bin/libtop.so", needs=["libc.so.6"], runpath="$ORIGIN")
+    build.link("bin/ld.so", own.loader)
+    build.link("bin/libc.so.6", own.files / "libc.so.6")
+    assert shell.load_error(top) == ""
+    report = shell.fix(top.parent)
+    assert (report.problems, report.changed) == ([], [])

@@ -45,13 +45,11 @@ def bundled_glibc(world: World, session: Session) -> BundledGlibc | None:
         return None
     loaded = [o.path for o in session.objects if view.same(os.path.dirname(o.path), folder)]
     named = [f"{folder}/{name}" for name in view.names(folder) if _FILE_NAME.fullmatch(name)]
-    system = process.settings.build.default_folders
-    paths = [
-        path
-        for path in dict.fromkeys(f"{folder}/{os.path.basename(p)}" for p in [*named, *loaded])
-        if is_glibc_part(store.find(path))
-        and not any(view.same(path, s + os.path.basename(path)) for s in system)
-    ]
+    candidates = dict.fromkeys(f"{folder}/{os.path.basename(path)}" for path in [*named, *loaded])
+    paths = [path for path in candidates if is_glibc_part(store.find(path))]
+    # A link to the system's own piece, such as /usr/bin/ld.so, brings in no second glibc.
+    system = _system_folders(world, process)
+    paths = [path for path in paths if os.path.dirname(view.real(path)) not in system]
     if not paths:
         return None
     libc = store.find(f"{folder}/libc.so.6")
@@ -64,11 +62,15 @@ def bundled_glibc(world: World, session: Session) -> BundledGlibc | None:
     return BundledGlibc(tuple(paths), release and f"{release[0]}.{release[1]}", faults)
 
 
+def _system_folders(world: World, process: Process) -> set[str]:
+    view, build = world.view, process.settings.build
+    return {os.path.dirname(view.real(build.path)), *map(view.real, build.default_folders)}
+
+
 def _is_system_folder(world: World, process: Process, install: Install) -> bool:
     """A folder that a loader calls its own holds an installed glibc, not a bundled one."""
-    view, build, folder = world.view, process.settings.build, install.lib_folder
-    homes = [os.path.dirname(view.real(build.path)), *build.default_folders]
-    if any(view.same(folder, home) for home in homes):
+    view, folder = world.view, install.lib_folder
+    if view.real(folder) in _system_folders(world, process):
         return True
     for path in view.glob(folder, "ld-linux*.so.*") if install.kind == "plain" else ():
         try:
