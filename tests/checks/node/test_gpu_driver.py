@@ -50,6 +50,7 @@ def test_a_driver_that_the_loader_cannot_see_is_exposed_by_the_command(build):
     outcome = check(libtorch(build), env, facts=GpuFacts(files=files), gpus=1)
     assert outcome.rules == ["error driver-missing"]
     assert "not on the search path" in outcome.text
+    assert outcome.commands[1] == "#SBATCH --gpus-per-node=1"
     assert cu_init(after(outcome.commands[0], env)) == 0
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchdoctor.checks import wording
 from torchdoctor.checks.node.builds import driver_cuda, other_build, release
@@ -31,6 +32,9 @@ def missing(job: Job) -> Finding:
         message = f"a GPU is needed, and {job.here} has no NVIDIA driver"
         remedy = job.avoid_node() if allocated_gpus(env) else job.ask_for_gpus()
     remedies = [remedy]
+    if gpus.files and not (gpus.installed or gpus.kernel_module or allocated_gpus(env)):
+        # Login nodes often share the GPU nodes' image, libraries and all.
+        remedies.append(replace(job.ask_for_gpus(), is_additional=True))
     if image := env.get("APPTAINER_CONTAINER") or env.get("SINGULARITY_CONTAINER"):
         text = "start the container with the node's driver in it"
         remedies.insert(0, Remedy(text, command("apptainer", "run", "--nv", image)))
