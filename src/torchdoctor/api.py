@@ -210,10 +210,16 @@ def _survey(paths: Paths, options: Options, verb: str, saved: SavedNode | None =
 
 
 def _inquiry(world: World, options: Options, verb: str) -> Inquiry:
-    earlier = [opened_earlier(world, path, True, verb) for path in _texts(options.after_global)]
-    earlier += [opened_earlier(world, path, False, verb) for path in _texts(options.after)]
+    earlier = [opened_earlier(world, *opened, verb) for opened in _opened_earlier(options)]
     hosting = Hosting(None if options.host is None else os.fspath(options.host), tuple(earlier))
     return Inquiry(hosting, frozenset(options.ignore), _as_arguments(options))
+
+
+def _opened_earlier(options: Options) -> list[tuple[str, bool]]:
+    """Each with whether it is global. One that is in both lists has its place in `after`."""
+    ordered, published = _texts(options.after), _texts(options.after_global)
+    first = [path for path in published if path not in ordered]
+    return [(path, path in published) for path in first + ordered]
 
 
 def _advised(diagnoses: Sequence[Diagnosis], look: Survey) -> tuple[Diagnosis, ...]:
@@ -244,12 +250,13 @@ def _texts(paths: Paths) -> list[str]:
 def _as_arguments(options: Options) -> tuple[str, ...]:
     values = {
         "--host": _texts(options.host or ()),
-        "--after-global": _texts(options.after_global),
-        "--after": _texts(options.after),
         "--env-from": _texts(options.env_from or ()),
         "--env": [f"{name}={value}" for name, value in options.env.items()],
         "--unset": options.unset,
         "--sysroot": _texts(options.sysroot or ()),
         "--rules": _texts(options.rules),
     }
-    return tuple(word for flag, own in values.items() for value in own for word in (flag, value))
+    pairs = [(flag, value) for flag, own in values.items() for value in own]
+    for path, is_global in _opened_earlier(options):
+        pairs.append(("--after-global" if is_global else "--after", path))
+    return tuple(word for pair in pairs for word in pair)

@@ -10,6 +10,7 @@ import pytest
 from fixtures import founding, glibc
 from fixtures.builder import AARCH64, Builder
 from fixtures.founding import CUDART
+from tests.shell import Result
 from tests.support import needs_tool
 
 ODD = "lib[red]\x1b[31m \"$(x)'&amp;\n.so"
@@ -201,3 +202,10 @@ def test_host_none_takes_an_installs_files_one_by_one(shell, torch):
     ]
     every = shell.scan(torch, host="none")
     assert (len(every["loads"]), every.problems) == (7, ["error missing-library"])
+
+
+def test_earlier_files_are_opened_in_the_order_given(shell, build):
+    a, b, c, top = (build.lib(f"lib{name}.so") for name in ("a", "b", "d", "top"))
+    options = ["--after", a, f"--after-global={b}", "--after", c, "--host", shell.host]
+    report = Result(json.loads(shell.cli("scan", top, "--format", "json", *options).stdout))
+    assert report.mapped[-4:] == [str(path) for path in (a, b, c, top)]

@@ -3,7 +3,10 @@
 import enum
 import functools
 import inspect
+import re
+import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -101,7 +104,7 @@ def _modelling(
         settings[name] = value
     return Options(
         host,
-        after or (),
+        sorted([*(after or ()), *(after_global or ())], key=_place_among_after_options),
         after_global or (),
         settings,
         unset or (),
@@ -111,6 +114,13 @@ def _modelling(
         strict,
         env_from,
     )
+
+
+def _place_among_after_options(value: str) -> int:
+    # The parser keeps the order within one option, but not between two.
+    words = [word for text in sys.argv for word in re.split(r"(?<=^--after)=|(?<=-global)=", text)]
+    values = [word for flag, word in pairwise(words) if flag in ("--after", "--after-global")]
+    return values.index(value) if value in values else 0
 
 
 def with_modelling_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,7 +12,7 @@ from torchdoctor.node.slurm import compress_hosts
 from torchdoctor.report.json import Json, finding_json, to_json
 from torchdoctor.report.node import gpu_summary
 from torchdoctor.report.terminal import Line
-from torchdoctor.report.text import _finding as finding_lines
+from torchdoctor.report.text import finding_lines
 
 _STYLES: dict[Status, str] = {"failed": "bold red", "not checked": "bold", "passed": "bold green"}
 _NAMES = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}

@@ -24,14 +24,14 @@ def report_lines(report: Report) -> Iterator[Line]:
         yield from headline(diagnosis, is_forecast)
         for finding in diagnosis.findings:
             yield ""
-            yield from _finding(finding)
+            yield from finding_lines(finding)
         yield ""
     for item in report.skipped:
         yield [("not checked", "bold"), f" ({item.check}): {item.reason}"]
     yield _summary(report)
 
 
-def _finding(finding: Finding) -> Iterator[Line]:
+def finding_lines(finding: Finding) -> Iterator[Line]:
     heading = f"{finding.severity}[{finding.rule}]"
     yield [(heading, _STYLES[finding.severity]), ": ", (finding.message, "bold")]
     for label, text in finding.evidence:
