@@ -1,5 +1,6 @@
 """What stops a job, and what does not."""
 
+import platform
 import sys
 
 import pytest
@@ -97,3 +98,22 @@ def test_another_system_is_not_checked(build, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     report = preflight(torch)
     assert report["ok"] and "Linux only" in report["not_checked"][0]
+
+
+def test_a_hint_stops_asking_for_the_probe_once_it_has_run(build):
+    flags = ["-g", "-grecord-gcc-switches", "-march=knl"]
+    if platform.machine() != "x86_64" or execute("cc", *flags, "-E", "-xc", "/dev/null").returncode:
+        pytest.skip("this compiler has no target that this CPU is sure to lack")
+    library = build.lib("libx.so", cflags=flags)
+    assert problems(preflight(library, gpus=0)) == ["warning cpu-unsupported"]
+    (note,) = preflight(library, gpus=0, probe=True)["findings"]
+    assert note["severity"] == "note" and "--probe" not in str(note["remedies"])
+
+
+def test_a_dropped_gpu_backend_is_reported_once(build):
+    lib = founding.r_torch(build, "libtorch") / "lib"
+    for name in ("../DESCRIPTION", "liblantern.so"):
+        (lib / name).unlink()
+    app = build.program("app", needs=["libtorch_cpu.so"], runpath=lib)
+    found = [p for p in problems(preflight(app, gpus=1)) if "unlinked-backend" in p]
+    assert found == ["error unlinked-backend"]

@@ -83,6 +83,7 @@ def test_optional_builds_and_the_driver_are_no_fault(shell, build, env):
     extension(env, "bitsandbytes", "libbitsandbytes_cuda118.so", needs=["libcudart.so.11.0"])
     wanted = extension(env, "bitsandbytes", "libbitsandbytes_cuda126.so", needs=[CUDART])
     extension(env, "torchcodec", "libtorchcodec_core4.so", needs=["libavcodec.so.0"])
+    extension(env, "torchcodec", "libtorchcodec_heic.so", needs=["libheif.so.0"])
     codec = extension(env, "torchcodec", "libtorchcodec_core3.so")
     extension(env, "kernels", needs=["libnvidia-absent.so.1"])
     plugin = build.lib(env.site / "nvidia/cu12/lib/libcufile_rdma.so.1", needs=["libmlx5.so.0"])

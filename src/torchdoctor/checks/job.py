@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from torchdoctor.checks import elsewhere
 from torchdoctor.checks.examine import Diagnosis, Inquiry, examine
 from torchdoctor.checks.extension_policy import for_job, spare_steps
+from torchdoctor.checks.node.cpu import after_trial
 from torchdoctor.checks.node.examine import check_node
 from torchdoctor.checks.node.probe import DISAGREEMENT, probe
 from torchdoctor.checks.survey import check_rule_names
@@ -19,7 +20,7 @@ from torchdoctor.node.gpus import Demand, GpuFacts, needed_gpus
 from torchdoctor.node.job import Job
 from torchdoctor.node.saved import SavedNode
 
-_ALSO_IN_SCAN = ("driver-stub", "cpu-unsupported")
+_ALSO_IN_SCAN = ("driver-stub", "unlinked-backend")
 _NAME_IT = "name the install to have it checked"
 
 
@@ -82,6 +83,8 @@ def judgements(
         if job.probe:
             yield so_far("the trial load did not finish")
             found, gave_up = probe(diagnosis, needs_gpu, deadline - time.monotonic())
+            if not gave_up:
+                subject.findings = list(map(after_trial, subject.findings))
             subject.findings += found
             subject.skipped += gave_up
             unchecked += (item.reason for item in gave_up)

@@ -5,7 +5,7 @@ import os
 import sys
 import typing
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,7 +60,7 @@ class Rules:
     def table(self) -> Table:
         folders = [*reversed(self._own), _SHIPPED]
         paths = [path for folder in folders for path in sorted(folder.glob("tables/*.toml"))]
-        parts = [_build(Table, _read(path), path) for path in paths]
+        parts = [_shipped_table(p) if _SHIPPED in p.parents else _table(p) for p in paths]
         keys = [field.name for field in dataclasses.fields(Table)]
         return Table(**{k: tuple(e for part in parts for e in getattr(part, k)) for k in keys})
 
@@ -83,6 +83,13 @@ class Rules:
                 values |= _read(path)
                 result = _build(kind, values, path)
         return result
+
+
+def _table(path: Path) -> Table:
+    return _build(Table, _read(path), path)
+
+
+_shipped_table = cache(_table)  # a run of `fix` looks at the world several times
 
 
 def _read(path: Path) -> dict[str, Any]:

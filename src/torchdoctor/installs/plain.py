@@ -35,12 +35,13 @@ def elf_files(world: World, folders: list[str]) -> tuple[str, ...]:
     chosen: dict[object, str] = {}
     for path in sorted(paths, key=view.is_link):
         file = view.find(path)
-        if file and not file.is_folder and file.real_path not in chosen and _is_code(world, path):
+        if file and not file.is_folder and file.real_path not in chosen and is_code(world, path):
             chosen[file.real_path] = path
     return tuple(sorted(chosen.values()))
 
 
-def _is_code(world: World, path: str) -> bool:
+def is_code(world: World, path: str) -> bool:
+    """A library or program, or a damaged file that is named like one."""
     is_named_so = looks_like_library(os.path.basename(path))
     try:
         image = world.store.open(path).image

@@ -1,7 +1,7 @@
 """Which build of torch to install for a node's driver and GPUs."""
 
 from torchdoctor.checks.case import r_install
-from torchdoctor.checks.node.job import Job
+from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.findings import Remedy
 from torchdoctor.core.rule_formats import CudaRelease, TorchBuild
 from torchdoctor.core.text import command, quote
@@ -9,12 +9,12 @@ from torchdoctor.evidence.packages import Packages
 from torchdoctor.node.gpus import dotted, numbers
 
 
-def release(job: Job, cuda: tuple[int, ...]) -> CudaRelease | None:
+def release(job: JobOnNode, cuda: tuple[int, ...]) -> CudaRelease | None:
     releases = job.diagnosis.world.rules.table.cuda_release
     return next((entry for entry in releases if numbers(entry.version) == cuda), None)
 
 
-def driver_cuda(job: Job) -> tuple[int, ...]:
+def driver_cuda(job: JobOnNode) -> tuple[int, ...]:
     """The newest CUDA that the driver supports; empty if that is not known."""
     if job.gpus.cuda:
         return job.gpus.cuda
@@ -27,7 +27,7 @@ def driver_cuda(job: Job) -> tuple[int, ...]:
     )
 
 
-def other_build(job: Job) -> list[Remedy]:
+def other_build(job: JobOnNode) -> list[Remedy]:
     """Nothing if no build in the table would do."""
     install, limit = job.install, driver_cuda(job)
     if install.kind in ("libtorch", "plain"):
@@ -53,7 +53,7 @@ def other_build(job: Job) -> list[Remedy]:
     return [Remedy(text, f"{packages.uninstall_command('torch')} && {line}")]
 
 
-def _best_build(job: Job, limit: tuple[int, ...]) -> TorchBuild | None:
+def _best_build(job: JobOnNode, limit: tuple[int, ...]) -> TorchBuild | None:
     capabilities = [gpu.capability for gpu in job.candidates if gpu.capability]
     present = (numbers(job.install.version or "")[:3], job.cuda)
 

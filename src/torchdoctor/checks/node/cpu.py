@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchdoctor.checks.case import spelling
-from torchdoctor.checks.node.job import Job
+from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Skipped
 from torchdoctor.core.text import command, count, listing
@@ -20,7 +21,7 @@ from torchdoctor.node.sites import match_folder
 RULE = "cpu-unsupported"
 
 
-def cpu_checks(job: Job) -> Iterator[Finding | Skipped]:
+def cpu_checks(job: JobOnNode) -> Iterator[Finding | Skipped]:
     """From the firmest evidence to the weakest. Each file is reported once."""
     world, cpu = job.diagnosis.world, job.diagnosis.world.system.node.cpu
     if not cpu.flags:
@@ -42,12 +43,19 @@ def cpu_checks(job: Job) -> Iterator[Finding | Skipped]:
     yield from _r_settings(job, left, targets)
 
 
+def after_trial(finding: Finding) -> Finding:
+    """A hint still holds for code that the trial did not reach, but no longer asks for one."""
+    if finding.rule != RULE or finding.severity != "warning":
+        return finding
+    return replace(finding, severity="note", remedies=finding.remedies[1:])
+
+
 def cpu_evidence(cpu: Cpu) -> Evidence:
     level = f" (x86-64-v{cpu.x86_level})" if cpu.x86_level else ""
     return Evidence("CPU", f"{cpu.model or cpu.machine}{level}")
 
 
-def cpu_remedies(job: Job, packages: list[str], what: str) -> list[Remedy]:
+def cpu_remedies(job: JobOnNode, packages: list[str], what: str) -> list[Remedy]:
     """`packages` are the extensions to rebuild; `what` is named when there are none."""
     cpu = job.diagnosis.world.system.node.cpu
     level = min(cpu.x86_level, 3)  # a higher one gains little, and other nodes may lack it
@@ -69,7 +77,12 @@ def cpu_remedies(job: Job, packages: list[str], what: str) -> list[Remedy]:
 
 
 def _hint(
-    job: Job, path: str, subject: str, message: str, evidence: list[Evidence], cures: list[Remedy]
+    job: JobOnNode,
+    path: str,
+    subject: str,
+    message: str,
+    evidence: list[Evidence],
+    cures: list[Remedy],
 ) -> Finding:
     """Code that may use an instruction need not reach one, so none of these is an error."""
     line = command("torchdoctor", "preflight", "--probe", *spelling(job.install))
@@ -86,13 +99,15 @@ def _hint(
     )
 
 
-def _about_file(job: Job, member: Member, subject: str, claim: str, *evidence: Evidence) -> Finding:
+def _about_file(
+    job: JobOnNode, member: Member, subject: str, claim: str, *evidence: Evidence
+) -> Finding:
     name = member.loaded.file_name
     remedies = cpu_remedies(job, [member.package] if member.package else [], name)
     return _hint(job, member.loaded.path, subject, f"{name} {claim}", list(evidence), remedies)
 
 
-def _isa_note(job: Job, member: Member) -> Finding | None:
+def _isa_note(job: JobOnNode, member: Member) -> Finding | None:
     """A loader from before glibc 2.33 does not read the note, and runs the code."""
     available = job.diagnosis.world.system.node.cpu.x86_level
     level = x86_level(member.loaded.elf.image)
@@ -102,7 +117,7 @@ def _isa_note(job: Job, member: Member) -> Finding | None:
     return _about_file(job, member, f"x86-64-v{level}", claim)
 
 
-def _compiler_options(job: Job, member: Member, targets: Targets) -> Finding | Skipped | None:
+def _compiler_options(job: JobOnNode, member: Member, targets: Targets) -> Finding | Skipped | None:
     loaded = member.loaded
     if member.role == "host" or job.diagnosis.world.rules.library(loaded.path).vendor:
         return None
@@ -125,7 +140,7 @@ def _compiler_options(job: Job, member: Member, targets: Targets) -> Finding | S
     return _about_file(job, member, option, claim, Evidence("built", built))
 
 
-def _subtrees(job: Job, members: list[Member], targets: Targets) -> Iterator[Finding]:
+def _subtrees(job: JobOnNode, members: list[Member], targets: Targets) -> Iterator[Finding]:
     world = job.diagnosis.world
     patterns = [pattern for site in world.rules.sites.values() for pattern in site.cpu_specific]
     trees: dict[str, list[Member]] = {}
@@ -157,7 +172,7 @@ def _unfit_tree(path: str, patterns: list[str], targets: Targets) -> str | None:
     return None
 
 
-def _r_settings(job: Job, members: list[Member], targets: Targets) -> Iterator[Finding]:
+def _r_settings(job: JobOnNode, members: list[Member], targets: Targets) -> Iterator[Finding]:
     world, session = job.diagnosis.world, next(iter(job.diagnosis.sessions), None)
     if session is None or session.host is None or session.host.kind != "r" or not session.host.home:
         return

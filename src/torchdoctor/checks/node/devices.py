@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdoctor.checks.node.builds import other_build
-from torchdoctor.checks.node.job import Job, gpu_evidence
+from torchdoctor.checks.node.job import JobOnNode, gpu_evidence
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.text import count, listing, quote
 from torchdoctor.node.gpus import allocated_gpus
@@ -12,7 +12,7 @@ from torchdoctor.node.gpus import allocated_gpus
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
-def cpu_only_build(job: Job) -> Iterator[Finding]:
+def cpu_only_build(job: JobOnNode) -> Iterator[Finding]:
     """Torch then says that it has no GPU, and most scripts carry on without one."""
     install = job.install
     if not job.needed or install.kind == "plain":
@@ -35,7 +35,7 @@ def cpu_only_build(job: Job) -> Iterator[Finding]:
         )
 
 
-def none_here(job: Job) -> Finding:
+def none_here(job: JobOnNode) -> Finding:
     """For a job that asked for none."""
     if job.is_in_slurm and job.uses_cuda:
         message = "this is a CUDA build of torch, and the job has no GPU, so it will run on the CPU"
@@ -47,7 +47,7 @@ def none_here(job: Job) -> Finding:
     return _finding(job, "note", f"no GPU on {job.here}; {normal}", [])
 
 
-def shortage(job: Job) -> Iterator[Finding | Skipped]:
+def shortage(job: JobOnNode) -> Iterator[Finding | Skipped]:
     gpus = job.gpus
     usable = [gpu.index for gpu in gpus.devices if not gpu.prohibited]
     absent = [str(index) for index in sorted(set(job.demand.devices) - set(usable))]
@@ -70,7 +70,7 @@ def shortage(job: Job) -> Iterator[Finding | Skipped]:
     yield _finding(job, "error", message, [_remedy(job)])
 
 
-def _remedy(job: Job) -> Remedy:
+def _remedy(job: JobOnNode) -> Remedy:
     gpus, env, allocated = job.gpus, job.env, allocated_gpus(job.env)
     wanted = max(job.needed, max(job.demand.devices, default=0) + 1)
     if any(gpu.prohibited for gpu in gpus.devices):
@@ -88,7 +88,7 @@ def _remedy(job: Job) -> Remedy:
     return job.ask_for_gpus()
 
 
-def _finding(job: Job, severity: Severity, message: str, remedies: list[Remedy]) -> Finding:
+def _finding(job: JobOnNode, severity: Severity, message: str, remedies: list[Remedy]) -> Finding:
     gpus = job.gpus
     evidence = gpu_evidence(gpus.devices)
     if barred := [str(gpu.index) for gpu in gpus.devices if gpu.prohibited]:

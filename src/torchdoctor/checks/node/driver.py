@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchdoctor.checks import wording
 from torchdoctor.checks.node.builds import driver_cuda, other_build, release
-from torchdoctor.checks.node.job import Job, gpu_evidence, then_other_nodes
+from torchdoctor.checks.node.job import JobOnNode, gpu_evidence, then_other_nodes
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity
 from torchdoctor.core.rule_formats import DriverError
 from torchdoctor.core.text import command, quote
@@ -14,14 +14,14 @@ from torchdoctor.evidence.gpu.library import DRIVER, FoundDriver
 from torchdoctor.node.gpus import allocated_gpus, dotted, numbers
 
 
-def stub(job: Job, path: str, found: FoundDriver | None) -> Finding:
+def stub(job: JobOnNode, path: str, found: FoundDriver | None) -> Finding:
     evidence = [*_origin(path, found), Evidence("seen as", "CUDA driver is a stub library")]
     message = f"the {DRIVER} that would be loaded is a stub for linking, not the GPU driver"
     remedy = _drop(job, found) or _expose(job, path) or job.ask_for_gpus()
     return Finding("driver-stub", job.severity, path, DRIVER, message, tuple(evidence), (remedy,))
 
 
-def missing(job: Job) -> Finding:
+def missing(job: JobOnNode) -> Finding:
     gpus, env = job.gpus, job.env
     evidence = [*gpu_evidence(gpus.installed), *_kernel_module(job)]
     evidence += [Evidence("found", file.path) for file in gpus.files if file.name == DRIVER]
@@ -51,12 +51,12 @@ def missing(job: Job) -> Finding:
     )
 
 
-def known_error(job: Job) -> DriverError:
+def known_error(job: JobOnNode) -> DriverError:
     code, table = str(job.gpus.error), job.diagnosis.world.rules.table.driver_error
     return next((entry for entry in table if entry.code == code), DriverError(code, ""))
 
 
-def failure(job: Job, found: FoundDriver | None) -> Finding:
+def failure(job: JobOnNode, found: FoundDriver | None) -> Finding:
     """The driver was loaded, and crashed or refused to start."""
     gpus, known, path = job.gpus, known_error(job), job.gpus.library or DRIVER
     evidence = [*_origin(path, found, gpus.version), *_kernel_module(job)]
@@ -78,7 +78,7 @@ def failure(job: Job, found: FoundDriver | None) -> Finding:
     )
 
 
-def unproven_mismatch(job: Job, found: FoundDriver | None) -> Iterator[Finding]:
+def unproven_mismatch(job: JobOnNode, found: FoundDriver | None) -> Iterator[Finding]:
     """For a library that could not be asked. One that is newer than its module may be right."""
     gpus = job.gpus
     version, module = numbers(gpus.version or ""), numbers(gpus.kernel_module or "")
@@ -94,7 +94,7 @@ def unproven_mismatch(job: Job, found: FoundDriver | None) -> Iterator[Finding]:
         )
 
 
-def too_old(job: Job) -> Iterator[Finding]:
+def too_old(job: JobOnNode) -> Iterator[Finding]:
     built, supported = job.cuda, driver_cuda(job)
     if not built or not supported or built <= supported:
         return
@@ -134,12 +134,12 @@ def _origin(path: str, found: FoundDriver | None, version: str | None = None) ->
     return [Evidence("driver", f"{path} ({', '.join(notes)})" if notes else path)]
 
 
-def _kernel_module(job: Job) -> list[Evidence]:
+def _kernel_module(job: JobOnNode) -> list[Evidence]:
     module = job.gpus.kernel_module
     return [Evidence("kernel", f"module version {module}")] if module else []
 
 
-def _drop(job: Job, found: FoundDriver | None) -> Remedy | None:
+def _drop(job: JobOnNode, found: FoundDriver | None) -> Remedy | None:
     """Takes away the entry that led to a wrong library, where it is the user's to change."""
     if found is None:
         return None
@@ -161,7 +161,7 @@ def _without(variable: str, entry: str, separators: str) -> Remedy:
     return Remedy(f"take that entry out of {variable}", line)
 
 
-def _expose(job: Job, wrong: str | None) -> Remedy | None:
+def _expose(job: JobOnNode, wrong: str | None) -> Remedy | None:
     path = next((f.path for f in job.gpus.files if f.name == DRIVER and f.path != wrong), None)
     if path is None:
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.checks.node import cpu, devices, driver, kernels
-from torchdoctor.checks.node.job import Job
+from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.findings import SEVERITIES, Finding, Skipped
 from torchdoctor.evidence.gpu.library import FoundDriver, find_driver, is_stub
 from torchdoctor.node.gpus import Demand, GpuFacts
@@ -17,14 +17,14 @@ def check_node(
     diagnosis: Diagnosis, demand: Demand, gpus: GpuFacts, *, is_this_node: bool = True
 ) -> tuple[list[Finding], list[Skipped]]:
     """An error is what will certainly break the work that was asked for."""
-    job = Job(diagnosis, demand, gpus, is_this_node)
+    job = JobOnNode(diagnosis, demand, gpus, is_this_node)
     results = [*_gpu_checks(job), *cpu.cpu_checks(job)]
     findings = [replace(r, install=job.install.root) for r in results if isinstance(r, Finding)]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return findings, list(dict.fromkeys(r for r in results if isinstance(r, Skipped)))
 
 
-def _gpu_checks(job: Job) -> Iterator[Finding | Skipped]:
+def _gpu_checks(job: JobOnNode) -> Iterator[Finding | Skipped]:
     if job.demand.gpus == 0 and not job.needed:
         return
     if job.uses_other_gpus:
@@ -64,12 +64,12 @@ def _gpu_checks(job: Job) -> Iterator[Finding | Skipped]:
         yield from _with_a_driver(job, found)
 
 
-def _failure(job: Job, found: FoundDriver | None) -> Finding:
+def _failure(job: JobOnNode, found: FoundDriver | None) -> Finding:
     finding = driver.failure(job, found)
     return finding if job.needed or job.uses_cuda else replace(finding, severity="note")
 
 
-def _with_a_driver(job: Job, found: FoundDriver | None) -> Iterator[Finding | Skipped]:
+def _with_a_driver(job: JobOnNode, found: FoundDriver | None) -> Iterator[Finding | Skipped]:
     gpus = job.gpus
     if job.needed:
         yield from devices.shortage(job)
@@ -106,7 +106,7 @@ def _refuses_to_start(gpus: GpuFacts) -> bool:
     return gpus.error not in (None, 0, _NO_DEVICE) and not is_bad_list
 
 
-def _found_driver(job: Job) -> FoundDriver | None:
+def _found_driver(job: JobOnNode) -> FoundDriver | None:
     session = next((session for session in job.diagnosis.sessions if session.process), None)
     if session is None or session.process is None:
         return None

@@ -18,7 +18,7 @@ _INTEL = {"libtorch_xpu", "libze_loader"}
 
 
 @dataclass(frozen=True)
-class Job:
+class JobOnNode:
     diagnosis: Diagnosis
     demand: Demand
     gpus: GpuFacts

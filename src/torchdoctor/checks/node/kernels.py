@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterator, Sequence
 
 from torchdoctor.checks.node.builds import driver_cuda, other_build, release
-from torchdoctor.checks.node.job import Job, gpu_evidence, then_other_nodes
+from torchdoctor.checks.node.job import JobOnNode, gpu_evidence, then_other_nodes
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.text import count, listing, quote
 from torchdoctor.elf.fatbin import Containers, Target
@@ -33,7 +33,7 @@ def fit(target: Target, gpu: Version, integrated: Sequence[tuple[int, ...]] = ()
     return Fit.UNPROMISED if built in integrated or gpu in integrated else Fit.RUNS
 
 
-def below_minimum(job: Job) -> Iterator[Finding]:
+def below_minimum(job: JobOnNode) -> Iterator[Finding]:
     minimum = job.demand.min_capability
     old = [g for g in job.candidates if minimum and g.capability and g.capability < minimum]
     if minimum and old:
@@ -49,7 +49,7 @@ def below_minimum(job: Job) -> Iterator[Finding]:
         )
 
 
-def missing_kernels(job: Job) -> Iterator[Finding | Skipped]:
+def missing_kernels(job: JobOnNode) -> Iterator[Finding | Skipped]:
     known = [gpu for gpu in job.candidates if gpu.capability]
     if len(known) < len(job.candidates):
         yield Skipped("gpu-unsupported", "a GPU's compute capability could not be learnt")
@@ -64,7 +64,9 @@ def missing_kernels(job: Job) -> Iterator[Finding | Skipped]:
     yield from [f for f in findings if f.severity == "error"][:1] or findings
 
 
-def _judge(job: Job, member: Member, containers: Containers, gpus: list[Gpu]) -> list[Finding]:
+def _judge(
+    job: JobOnNode, member: Member, containers: Containers, gpus: list[Gpu]
+) -> list[Finding]:
     fits = {gpu: _fits(job, containers, gpu.capability or (0, 0)) for gpu in gpus}
     unfit = [gpu for gpu in gpus if _lacking(containers, fits[gpu], Fit.RUNS)]
     if not unfit:
@@ -107,14 +109,14 @@ def _judge(job: Job, member: Member, containers: Containers, gpus: list[Gpu]) ->
     ]
 
 
-def _is_essential(job: Job, member: Member) -> bool:
+def _is_essential(job: JobOnNode, member: Member) -> bool:
     """liblantern, say, has a few kernels that most jobs never launch."""
     is_users_own = job.install.is_program or job.install.kind == "plain"
     is_target = any(member.loaded.path == session.target for session in job.diagnosis.sessions)
     return member.loaded.file_name.startswith("libtorch_cuda") or (is_users_own and is_target)
 
 
-def _fits(job: Job, containers: Containers, gpu: Version) -> dict[frozenset[Target], Fit]:
+def _fits(job: JobOnNode, containers: Containers, gpu: Version) -> dict[frozenset[Target], Fit]:
     table = job.diagnosis.world.rules.table
     integrated = [numbers(entry.capability) for entry in table.integrated_gpu]
     driver = release(job, driver_cuda(job))
@@ -152,7 +154,7 @@ def _rebuild(member: Member, capability: str) -> Remedy:
     return Remedy(f"build {what} again from its source, after", line)
 
 
-def _alternatives(job: Job, unfit: list[Gpu], builds: list[Remedy]) -> tuple[Remedy, ...]:
+def _alternatives(job: JobOnNode, unfit: list[Gpu], builds: list[Remedy]) -> tuple[Remedy, ...]:
     others = [gpu.uuid for gpu in job.gpus.devices if gpu not in unfit and gpu.uuid]
     remedies = list(builds)
     if len(others) >= max(job.needed, 1) and job.is_this_node and not job.demand.devices:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchdoctor.checks.case import Case
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.checks.node.cpu import cpu_evidence, cpu_remedies
-from torchdoctor.checks.node.job import Job
+from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.text import listing
 from torchdoctor.evidence.dossier import Dossier
@@ -28,7 +28,7 @@ def probe(
 ) -> tuple[list[Finding], list[Skipped]]:
     """Nothing at all comes back when the install loads and computes, as the model said."""
     deadline = time.monotonic() + seconds
-    job = Job(diagnosis, Demand(), GpuFacts(), is_this_node=True)
+    job = JobOnNode(diagnosis, Demand(), GpuFacts(), is_this_node=True)
     device = "cuda" if needs_gpu and not job.uses_intel_gpus else "cpu"
     findings: dict[tuple[str, ...], Finding] = {}
     skipped = []
@@ -42,7 +42,9 @@ def probe(
     return list(findings.values()), list(dict.fromkeys(skipped))
 
 
-def _judge(job: Job, session: Session, trial: Trial, device: str) -> Iterator[Finding | Skipped]:
+def _judge(
+    job: JobOnNode, session: Session, trial: Trial, device: str
+) -> Iterator[Finding | Skipped]:
     # Libraries can be opened one by one, however much else of the install is absent.
     is_proof = trial.loaded and (trial.value is not None or not session.absences)
     if is_proof and _should_fail(session):
@@ -64,7 +66,7 @@ def _should_fail(session: Session) -> bool:
     return bool(session.failing_roles & {"host", "torch"})
 
 
-def _loaded_after_all(job: Job, session: Session, trial: Trial) -> Finding:
+def _loaded_after_all(job: JobOnNode, session: Session, trial: Trial) -> Finding:
     rules = sorted({finding.rule for finding in job.diagnosis.errors})
     options = "".join(f" --ignore {rule}" for rule in rules)
     return Finding(
@@ -85,7 +87,7 @@ def _loaded_after_all(job: Job, session: Session, trial: Trial) -> Finding:
     )
 
 
-def _illegal_instruction(job: Job, session: Session, trial: Trial) -> Finding:
+def _illegal_instruction(job: JobOnNode, session: Session, trial: Trial) -> Finding:
     path = _culprit(job, session, trial)
     name = os.path.basename(path)
     packages = [m.package for m in job.members if m.loaded.path == path and m.package]
@@ -105,7 +107,7 @@ def _illegal_instruction(job: Job, session: Session, trial: Trial) -> Finding:
     )
 
 
-def _failure(job: Job, session: Session, trial: Trial, device: str) -> Finding:
+def _failure(job: JobOnNode, session: Session, trial: Trial, device: str) -> Finding:
     path = _culprit(job, session, trial)
     work = f"computing on the {'GPU' if device == 'cuda' else 'CPU'}" if trial.loaded else "loading"
     remedies = [Remedy("see it happen, with all of its output", trial.again)]
@@ -137,7 +139,7 @@ def _failure(job: Job, session: Session, trial: Trial, device: str) -> Finding:
     return Finding(RULE, severity, path, subject, message, tuple(evidence), tuple(remedies))
 
 
-def _culprit(job: Job, session: Session, trial: Trial) -> str:
+def _culprit(job: JobOnNode, session: Session, trial: Trial) -> str:
     """The file, spelled as the model spells it."""
     if not trial.culprit:
         return session.target if trial.loaded else trial.loading or session.target
@@ -160,7 +162,7 @@ def _circumstances(session: Session, trial: Trial, path: str) -> Iterator[Eviden
         )
 
 
-def _case(job: Job, session: Session) -> Case:
+def _case(job: JobOnNode, session: Session) -> Case:
     world = job.diagnosis.world
     return Case(session, Dossier(world, session), world.rules, ())
 

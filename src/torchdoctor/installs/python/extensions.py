@@ -8,6 +8,7 @@ from torchdoctor.core.names import natural_order
 from torchdoctor.core.rule_formats import Plugin
 from torchdoctor.installs.libtorch import links_to_torch
 from torchdoctor.installs.model import Install, World
+from torchdoctor.installs.plain import is_code
 from torchdoctor.installs.python.distributions import distributions
 from torchdoctor.installs.python.package import built_for
 from torchdoctor.installs.replay import Replay
@@ -53,7 +54,7 @@ def _is_extension(replay: Replay, path: str) -> bool:
     variants = (p for plugin in world.rules.table.plugin if plugin.wanted for p in plugin.paths)
     elf = world.store.find(path)
     is_variant = any(fnmatchcase(path, f"*/{pattern}") for pattern in variants)
-    return is_variant or elf is None or links_to_torch(elf)
+    return is_variant or (links_to_torch(elf) if elf else is_code(world, path))
 
 
 def _package_of(path: str, install: Install) -> str:
