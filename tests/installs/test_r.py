@@ -196,3 +196,14 @@ def test_paths_from_an_unset_or_listed_variable_name_the_install(shell, build, t
     with pytest.raises(TorchDoctorError) as error:
         shell.scan("/torch/lib")
     assert "R_LIBS is not set" in error.value.hints[0] and str(torch) in error.value.hints[1]
+
+
+def test_unset_r_libs_points_to_the_customary_library(shell, build):
+    shell.env |= {"HOME": build.folder / "home", "PATH": "/absent"}
+    with pytest.raises(TorchDoctorError) as error:
+        shell.fix("/torch/lib")
+    assert "find.package" in error.value.hints[1]
+    torch = founding.r_torch(build, "home/.local/R/4.5.0/torch")
+    with pytest.raises(TorchDoctorError) as error:
+        shell.fix("/torch/lib")
+    assert error.value.hints[1] == f"Did you mean: torchdoctor fix {torch}"

@@ -1,6 +1,7 @@
 """From the paths that a user gives, or from none, to installs."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -185,8 +186,20 @@ def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
     meant = [install for guess in existing for install in at_path(world, guess)]
     if firsts:
         hints.append("It looks as if a variable such as R_LIBS holds a list of folders, not one.")
-    elif os.path.normpath(path).lstrip("/").split("/")[0] == "torch" and path.startswith("/"):
+    elif re.match(r"/+torch(/|$)", path):
         hints.append(f"That is what $R_LIBS{path} becomes when R_LIBS is not set.")
-    for install in meant[:1] or _from_environment(world):
+        meant = without_paths(world) or _in_customary_libraries(world)
+        if not meant:
+            hints.append("To find the install: Rscript -e 'find.package(\"torch\")'")
+    for install in meant[: 1 if firsts else None] or without_paths(world):
         hints.append(f"Did you mean: {command('torchdoctor', verb, install.root)}")
     return TorchDoctorError(problem, *hints)
+
+
+def _in_customary_libraries(world: World) -> list[Install]:
+    """Where the Alliance's recipe has users point R_LIBS, and R's own default."""
+    home = expand_home(world, "~")
+    folders = (
+        f for below in (".local/R/*", "R/*/*") for f in world.view.glob(home, f"{below}/torch")
+    )
+    return list(filter(None, (_around(world, folder) for folder in folders)))
