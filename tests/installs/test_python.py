@@ -175,3 +175,21 @@ def test_scan_runs_none_of_the_code(shell, build, env):
     assert shell.cli("scan", env.root).returncode == 0
     assert not marker.exists()
     assert shell.load_error(env.torch / "lib/libc10.so") == "" and marker.exists()
+
+
+def test_folder_on_the_path_twice_keeps_its_first_place(shell, build, env):
+    other = founding.python_torch(build, "other")
+    shell.env |= {"VIRTUAL_ENV": env.root, "PYTHONPATH": f"{env.site}:{other.site}"}
+    assert shell.run(env.python, "-B", "-c", PATH_OF_TORCH).stdout == str(env.torch)
+    assert roots(shell.scan()) == [str(env.torch)]
+
+
+def test_module_whose_python_is_not_loaded_is_not_called_broken(shell, build, env):
+    torch = env.torch.rename(
+        build.file("module/lib/python3.6/site-packages/keep").with_name("torch")
+    )
+    (env.site / "nvidia").rename(torch.with_name("nvidia"))
+    next(torch.glob("_C.*")).rename(torch / "_C.cpython-36m-x86_64-linux-gnu.so")
+    shell.env["PATH"] = env.root / "bin"
+    report = shell.scan(torch)
+    assert report.problems == [] and "Python 3.6 was not found" in report.text("wrong-host")

@@ -207,3 +207,22 @@ def test_unset_r_libs_points_to_the_customary_library(shell, build):
     with pytest.raises(TorchDoctorError) as error:
         shell.fix("/torch/lib")
     assert error.value.hints[1] == f"Did you mean: torchdoctor fix {torch}"
+
+
+def test_library_listed_twice_keeps_its_first_place(shell, build, torch):
+    other = founding.r_torch(build, "other/torch")
+    alias = build.link("alias", torch.parent)
+    shell.env["R_LIBS"] = f"{torch.parent}:{other.parent}:{alias}"
+    assert root(shell.scan()) == str(torch)
+
+
+def test_library_declared_for_another_system_is_not_missed(shell, build):
+    shell.use_r()
+    torch = founding.r_torch(build, healthy=True, imports="ps")
+    build.file("library/ps/DESCRIPTION", "Package: ps\n")
+    build.file(
+        "library/ps/NAMESPACE", 'if (windows) useDynLib(pswin)\nuseDynLib("ps", .reg = TRUE)'
+    )
+    code = build.lib("library/ps/libs/ps.so")
+    report = shell.scan(torch)
+    assert report.problems == [] and str(code) in report.mapped

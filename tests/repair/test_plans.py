@@ -193,3 +193,19 @@ def test_executable_stack_is_cleared_on_request_only(shell, tmp_path, build_cach
     assert (report.changed, report.problems) == ([], ["error executable-stack"])
     assert shell.paste(report.command("executable-stack")).returncode == 0
     assert lab.check(top).ok
+
+
+def test_ignoring_a_rule_does_not_let_a_repair_break_the_load(shell, build):
+    build.lib("deps/libx.so")
+    top = build.lib("lib/libtop.so", needs=["libx.so"], runpath="deps")
+    shell.cd(build.folder)
+    assert shell.fix(top, ignore=["missing-library"]).changed == []
+    assert shell.load_error(top) == ""
+
+
+def test_error_of_one_file_does_not_hide_the_same_damage_to_another(shell, build):
+    build.lib("deps/libx.so")
+    working = build.lib("lib/libworking.so", needs=["libx.so"], runpath="deps")
+    build.lib("lib/libbroken.so", needs=["libx.so"])
+    shell.cd(build.folder)
+    assert shell.fix(working.parent).changed == [] and shell.load_error(working) == ""

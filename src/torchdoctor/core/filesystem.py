@@ -113,6 +113,13 @@ class FileView:
         one, other = self.find(first), self.find(second)
         return one is not None and other is not None and one.identity == other.identity
 
+    def distinct(self, paths: Iterable[str]) -> list[str]:
+        """The first spelling of each, in order."""
+        firsts: dict[str, str] = {}
+        for path in paths:
+            firsts.setdefault(self.real(path), path)
+        return list(firsts.values())
+
     def contains(self, folder: str, path: str) -> bool:
         return is_inside(self.real(path), self.real(folder))
 

@@ -25,7 +25,9 @@ def choose_host(world: World, install: Install, named: str | None) -> Host | Non
         return default_r(world, install.package) or _stand_in(world, "R")
     if install.kind == "python-torch":
         version = next(filter(None, map(built_for, core_modules(world.view, install))), None)
-        return python_for(world, install.root, version) or _stand_in(world, "Python")
+        return python_for(world, install.root, version) or _stand_in(
+            world, f"Python {version or ''}".strip()
+        )
     return None
 
 

@@ -88,9 +88,8 @@ class Planner:
         if _rank(trial.after, finding.key) >= _rank(plan.after, finding.key):
             return None
         left: set[Key] = set()
-        while error := next(
-            (e for e in _new(plan.after, trial.after, "error") if e.key not in left), None
-        ):
+        while errors := [e for e in _new(plan.after, trial.after, "error") if e.key not in left]:
+            error = errors[0]
             is_next_link = error.rule == "missing-library"
             if is_next_link and (deeper := self._cure(trial, error, depth + 1)):
                 trial = deeper
@@ -99,7 +98,13 @@ class Planner:
             else:
                 self._rejected.setdefault(finding.key, f"to {proposal.text}: then {error.message}")
                 return None
-        return trial
+        # Findings can be ignored, or be shared by several files, so ask the loads themselves too.
+        return trial if _broken(trial.after) <= _broken(plan.after) else None
+
+
+def _broken(diagnosis: Diagnosis) -> set[str]:
+    """The targets that do not load, leaving extensions to their findings."""
+    return {s.target for s in diagnosis.sessions if s.failing_roles - {"extension"}}
 
 
 def _problems(diagnosis: Diagnosis) -> Iterator[Finding]:

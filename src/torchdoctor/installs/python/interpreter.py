@@ -39,9 +39,10 @@ def python_for(world: World, package: str, built_for: str | None) -> Host | None
     for host in hosts:
         if any(view.same(folder, site) for folder in host.search_path):
             return host
-    if not hosts:
+    fitting = [host for host in hosts if version in (None, host.version)]
+    if not fitting:  # one of another version says nothing about this package
         return None
-    host = next((host for host in hosts if host.version == version), hosts[0])
+    host = fitting[0]
     doubt = f"{site} is not on the module search path of {host.path}"
     if view.is_link(f"{prefix}/bin/python") and not view.find(f"{prefix}/bin/python"):
         doubt = f"its interpreter, {view.link_target(f'{prefix}/bin/python')}, does not exist"
@@ -77,9 +78,7 @@ def shared_python(view: FileView, host: Host) -> str | None:
 
 def site_folders(view: FileView, prefix: str, version: str = "*") -> list[str]:
     patterns = [f"{lib}/python{version}/site-packages" for lib in _LIB_FOLDERS]
-    patterns += [
-        f"{below}/dist-packages" for below in (f"local/lib/python{version}", "lib/python3")
-    ]
+    patterns += [f"local/lib/python{version}/dist-packages", "lib/python3/dist-packages"]
     folders = [folder for pattern in patterns for folder in view.glob(prefix, pattern)]
     # conda links lib/python3.1 to lib/python3.11.
     return [folder for folder in folders if not view.is_link(os.path.dirname(folder))] or folders
@@ -101,7 +100,7 @@ def _search_path(
     folders = [view.absolute(f) for f in filter(None, env.get("PYTHONPATH", "").split(":"))]
     for site in sites:
         folders += [site, *_pth_folders(view, site)]
-    return list({view.real(f): f for f in reversed(folders) if view.is_folder(f)}.values())[::-1]
+    return view.distinct(filter(view.is_folder, folders))
 
 
 def _pth_folders(view: FileView, site: str) -> Iterator[str]:

@@ -28,6 +28,6 @@ def compiled_code(view: FileView, package: str, name: str) -> list[str]:
     namespace = re.sub(r"#.*", "", view.text(f"{package}/NAMESPACE") or "")
     declared = re.findall(r"useDynLib\(\s*[\"']?([\w.]+)", namespace)
     paths = [f"{package}/libs/{library}.so" for library in dict.fromkeys(declared or [name])]
-    return [
-        path for path in paths if view.find(path) or (declared and view.names(f"{package}/libs"))
-    ]
+    # Some declarations are for other systems, so a library is missed only if all are.
+    is_expected = bool(declared and view.names(f"{package}/libs"))
+    return list(filter(view.find, paths)) or (paths[:1] if is_expected else [])

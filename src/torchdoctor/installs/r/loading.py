@@ -29,10 +29,7 @@ def load_torch(replay: Replay, install: Install, host: Host) -> None:
     if install.package:
         _load_imports(replay, install.package, libraries)
         package = view.real(install.package)
-        has_glue = view.find(f"{package}/libs/torchpkg.so")
-        for path in (
-            [f"{package}/libs/torchpkg.so"] if has_glue else compiled_code(view, package, "")
-        ):
+        for path in compiled_code(view, package, "torchpkg"):
             replay.open(path)
     if _is_from(install, "0.17"):
         for path in toolkit_libraries(replay.world, libraries, host.home):
@@ -62,9 +59,8 @@ def toolkit_libraries(world: World, libraries: list[str], home: str | None) -> l
         for library in reversed(libraries)
         for package in view.glob(library, "cuda[0-9]*.[0-9]*")
     }
-    name = (
-        f"cuda{choice}" if choice[:1].isdigit() else max(installed, key=natural_order, default="")
-    )
+    newest = max(installed, key=natural_order, default="")
+    name = f"cuda{choice}" if choice[:1].isdigit() else newest
     if name not in installed:
         return []
     paths = view.glob(view.real(installed[name]), "lib/*.so*")

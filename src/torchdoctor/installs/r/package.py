@@ -40,8 +40,7 @@ def packages(world: World) -> list[str]:
     view, r = world.view, default_r(world)
     libraries = r.search_path if r else library_folders(world, None, None)
     folders = [os.path.join(library, "torch") for library in libraries]
-    found = [f for f in folders if is_package(view, f) or lantern_folder(view, f)]
-    return list({view.real(folder): folder for folder in reversed(found)}.values())[::-1]
+    return view.distinct(f for f in folders if is_package(view, f) or lantern_folder(view, f))
 
 
 def is_package(view: FileView, folder: str) -> bool:
