@@ -62,12 +62,11 @@ def test_digit_runs_compare_as_numbers_and_the_first_entry_wins(lab):
     assert lab.check(lab.lib("libtop.so", needs=["libx.so.01"])).chose(first)
 
 
-@pytest.mark.parametrize("cache_format", ["compat", "new"])
-def test_subfolders_as_ldconfig_records_them(lab, top, cache_format):
+def test_subfolders_as_ldconfig_records_them(lab, top):
     for subfolder in ("glibc-hwcaps/x86-64-v2", "glibc-hwcaps/x86-64-v3", "tls", "haswell", "."):
         lab.lib(f"cached/{subfolder}/libx.so.1")
     while True:
-        lab.ldconfig(lab / "cached", options=["-c", cache_format])
+        lab.ldconfig(lab / "cached", options=["-c", "new"])
         result = lab.check(top)
         if result.chose(lab / "cached/libx.so.1"):
             break
@@ -127,3 +126,17 @@ def test_entry_for_a_newer_kernel_is_passed_over_up_to_2_35(lab, top):
     own_flags = 0x0303 if lab.glibc.machine == "x86_64" else 0x0A03
     write_cache(lab, [(future, 0, own_flags, 99 << 16), (present,)])
     assert lab.check(top).chose(present if lab.glibc.release < (2, 36) else future)
+
+
+def test_levels_in_a_combined_cache_never_match(lab, top):
+    # Written here, because ldconfig can crash writing levels in this format.
+    special, plain = lab.lib("v2/libx.so.1"), lab.lib("plain/libx.so.1")
+    write_cache(lab, [(special, HWCAPS), (plain,)], ["x86-64-v2"])
+    cache = lab.root / "etc/ld.so.cache"
+    old_table = struct.pack("<12sI", b"ld.so-1.7.0", 0)
+    data = bytearray(cache.read_bytes())
+    (extension,) = struct.unpack_from("<I", data, 32)
+    for at in (32, extension + 16):  # these two offsets count from the start of the file
+        struct.pack_into("<I", data, at, struct.unpack_from("<I", data, at)[0] + len(old_table))
+    cache.write_bytes(old_table + data)
+    assert lab.check(top).chose(plain)

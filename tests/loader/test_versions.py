@@ -1,6 +1,8 @@
 """The check of needed versions against defined ones."""
 
+import copy
 import struct
+from dataclasses import replace
 
 import pytest
 
@@ -68,9 +70,12 @@ def test_version_file_that_names_nothing_loaded_kills_the_process(lab):
 
 
 def packed(lab, **options):
-    path = lab.lib(
-        "libpacked.so", code=POINTERS + ON_LOAD, flags=["-z", "pack-relative-relocs"], **options
-    )
+    build, flags = lab, ["-z", "pack-relative-relocs"]
+    if lab.glibc.is_emulated:  # GNU ld learnt it later for aarch64
+        build = copy.copy(lab)
+        build.toolchain = replace(lab.toolchain, ld="ld.lld-14")
+        flags = ["--pack-dyn-relocs=relr"]
+    path = build.lib("libpacked.so", code=POINTERS + ON_LOAD, flags=flags, **options)
     try:
         mutate.dynamic_entry(path, DT_RELR)
     except StopIteration:
@@ -83,9 +88,10 @@ def test_packed_relocations_need_2_36_and_crash_an_older_loader(lab):
 
 
 def test_packed_relocations_without_their_version_are_refused(lab):
-    top = packed(lab, needs=["libc.so.6", "libx.so"], calls=["libx.so:f@V1"], rpath="$ORIGIN")
+    top = packed(lab, needs=["libc.so.6", "libx.so"], calls=["libx.so:f@V1"])
     lab.lib("libx.so", defines=["f@@V1"])
-    assert not lab.check(top).ok
+    result = lab.check(top, env={"LD_LIBRARY_PATH": lab.folder})
+    assert result.fails_with("DT_RELR without" if lab.glibc.release >= (2, 36) else "status -11")
 
 
 @pytest.mark.parametrize("name", ["DT_RELR", "GNU2_TLS", "DT_X86_64_PLT"])

@@ -98,7 +98,11 @@ def with_advice(diagnosis: Diagnosis, inquiry: Inquiry) -> Diagnosis:
             first += filter(None, [cmake_remedy(plan) if steps else None])
         elif workaround and workaround.cures(finding):
             why = "the install is read-only, so " if is_read_only else ""
-            first += [Remedy(f"{why}set this before starting", "; ".join(export_lines(workaround)))]
+            lines = "; ".join(export_lines(workaround))
+            if is_read_only or all(
+                r.command != lines or r.is_last_resort for r in finding.remedies
+            ):
+                first += [Remedy(f"{why}set this before starting", lines)]
         elif finding.key in plan.rejected:
             evidence += (Evidence("tried", plan.rejected[finding.key]),)
         replaced = {fix, *(remedy.command for remedy in first)} if first else set()
