@@ -18,6 +18,11 @@ class SearchPath:
         return ":".join(self.entries)
 
 
+def entry_key(entry: str) -> str:
+    """Equal for two spellings of one search-path entry."""
+    return entry.replace("${ORIGIN}", "$ORIGIN").rstrip("/") or entry
+
+
 @dataclass(frozen=True)
 class ElfEdit:
     """What an ELF file should say afterwards. A field at its default is left alone."""

@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from torchdoctor.core.filesystem import FileView
-from torchdoctor.installs.programs import ancestors
+from torchdoctor.core.filesystem import FileView, ancestors
 
 _MAX_DEPTH = 5
 _PATH_ENTRY = re.compile(r"^(\w+):(?:FILEPATH|PATH|STRING|UNINITIALIZED)=(/.*)$", re.M)

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import ancestors
 from torchdoctor.core.names import looks_like_library
 from torchdoctor.core.text import command
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs import libtorch, plain
 from torchdoctor.installs.model import Install, World
-from torchdoctor.installs.programs import ancestors, expand_home
+from torchdoctor.installs.programs import expand_home
 from torchdoctor.installs.python import package as python_package
 from torchdoctor.installs.python.interpreter import is_python, named_python
 from torchdoctor.installs.r import package as r_package

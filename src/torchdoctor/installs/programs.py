@@ -17,10 +17,3 @@ def on_path(world: World, name: str) -> Iterator[str]:
 def expand_home(world: World, path: str) -> str:
     home = world.env.get("HOME")
     return home + path[1:] if home and (path == "~" or path.startswith("~/")) else path
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """An absolute path, then each folder above it."""
-    yield path
-    while (parent := os.path.dirname(path)) != path:
-        yield (path := parent)

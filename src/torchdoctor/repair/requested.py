@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from torchdoctor.checks.examine import Diagnosis, Inquiry
-from torchdoctor.core.changes import EditElf, ElfEdit, SearchPath
+from torchdoctor.core.changes import EditElf, ElfEdit, SearchPath, entry_key
 from torchdoctor.core.cures import ClearStack
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.findings import Finding
@@ -139,7 +139,7 @@ def _edit_of(world: World, path: str, elf: ElfFile, edits: Edits, add: Sequence[
     kept = [e for e in old.entries if not any(_means(world, path, e, r) for r in edits.remove)]
     entries = (
         *kept,
-        *(folder for folder in add if not any(_spelled_alike(e, folder) for e in kept)),
+        *(folder for folder in add if entry_key(folder) not in map(entry_key, kept)),
     )
     interpreter = edits.interpreter if elf.linkage.interpreter else None
     loader = world.store.find(interpreter) if interpreter else None
@@ -154,15 +154,8 @@ def _edit_of(world: World, path: str, elf: ElfFile, edits: Edits, add: Sequence[
     )
 
 
-def _spelled_alike(first: str, second: str) -> bool:
-    def tidied(entry: str) -> str:
-        return entry.replace("${ORIGIN}", "$ORIGIN").rstrip("/") or entry
-
-    return tidied(first) == tidied(second)
-
-
 def _means(world: World, path: str, entry: str, folder: str) -> bool:
-    if _spelled_alike(entry, folder):
+    if entry_key(entry) == entry_key(folder):
         return True
     expanded = _expanded(entry, os.path.dirname(path))
     is_comparable = bool(folder) and expanded.startswith("/") and not is_origin_relative(folder)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.filesystem import FileView, ancestors
 from torchdoctor.installs.model import Host, World
-from torchdoctor.installs.programs import ancestors, on_path
+from torchdoctor.installs.programs import on_path
 
 _NAME = re.compile(r"python(\d(\.\d+t?)?)?")
 _LIB_FOLDERS = ("lib", "lib64")

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from torchdoctor.core.changes import ElfEdit, SearchPath
+from torchdoctor.core.changes import ElfEdit, SearchPath, entry_key
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.file import ElfFile
@@ -68,16 +68,12 @@ def decide(elf: ElfFile, request: Request) -> Decision:
 def _search_path(linkage: Linkage, request: Request) -> SearchPath | None:
     front: dict[str, str] = {}
     for entry in (*request.folders, *(["$ORIGIN"] if request.add_origin else [])):
-        front.setdefault(_key(entry), entry)
+        front.setdefault(entry_key(entry), entry)
     old = linkage.search_path.entries
-    entries = (*front.values(), *(entry for entry in old if _key(entry) not in front))
+    entries = (*front.values(), *(entry for entry in old if entry_key(entry) not in front))
     if entries == old and not request.folders:  # the original leaves even the tag alone
         return None
     return SearchPath("rpath", entries)
-
-
-def _key(entry: str) -> str:
-    return entry.replace("${ORIGIN}", "$ORIGIN").rstrip("/") or entry
 
 
 def _why_kept(interpreter: str, loader: _Loader, request: Request) -> str | None:

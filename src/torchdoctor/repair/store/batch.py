@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from datetime import datetime, timezone
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.filesystem import ancestors, is_inside
 from torchdoctor.core.text import command
 from torchdoctor.repair.store.files import clone, make_link, sync_folder, write_new
 from torchdoctor.repair.store.journal import Entry, Plan, Step, encode_journal, encode_plan
-from torchdoctor.repair.store.layout import Store, ancestors, is_reachable, stores_above
+from torchdoctor.repair.store.layout import Store, is_reachable, stores_above
 from torchdoctor.repair.store.metadata import share_like
 from torchdoctor.repair.store.session import Session, explained
 from torchdoctor.repair.store.settle import Pending, is_made, mark_made, settle, sync_folders

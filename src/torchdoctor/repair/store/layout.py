@@ -2,10 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import ancestors
 from torchdoctor.repair.store import STORE_NAME
 
 
@@ -65,14 +65,6 @@ class Store:
 
     def is_writable(self) -> bool:
         return os.access(self.folder, os.W_OK | os.X_OK)
-
-
-def ancestors(folder: str) -> Iterator[str]:
-    """The folder itself, then each one above it."""
-    yield folder
-    while folder != "/":
-        folder = os.path.dirname(folder)
-        yield folder
 
 
 def stores_above(folder: str) -> list[Store]:

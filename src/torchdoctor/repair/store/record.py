@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice
 
-from torchdoctor.repair.store.layout import ancestors, listdir
+from torchdoctor.core.filesystem import ancestors
+from torchdoctor.repair.store.layout import listdir
 from torchdoctor.repair.store.state import ABSENT, State
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
