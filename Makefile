@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export TORCHDOCTOR_BEDS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torchdoctor-beds
 
-.PHONY: demo test check beds test-real clean
+.PHONY: demo test check beds test-real bench fuzz clean
 
 demo: $(VENV)/.run
 	@$(BIN)/python -m fixtures.demo
@@ -23,6 +23,13 @@ beds:
 test-real: $(VENV)/.dev beds
 	$(BIN)/pytest -q -n 2 -m real
 
+bench: $(VENV)/.dev
+	PYTHON=$(PYTHON) fixtures/beds.sh "$(TORCHDOCTOR_BEDS)" cuda-torch
+	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/.fuzz
+	$(BIN)/python -m fuzz $(ARGS)
+
 clean:
 	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
 
@@ -33,4 +40,8 @@ $(VENV)/.run: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.run
 	$(BIN)/pip install -q -e '.[dev]'
+	@touch $@
+
+$(VENV)/.fuzz: $(VENV)/.dev
+	$(BIN)/pip install -q -e '.[dev,fuzz]'
 	@touch $@
