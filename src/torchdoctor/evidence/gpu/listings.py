@@ -10,7 +10,8 @@ from torchdoctor.node.gpus import Gpu, parse_version
 
 _PROC = "/proc/driver/nvidia"
 _VERSION = re.compile(r"(?<!\S)\d{3,4}\.\d+(?:\.\d+)?(?!\S)")
-_FIELDS = "uuid,driver_version,name"
+# Older drivers do not know compute_cap.
+QUERIES = ("compute_cap,uuid,driver_version,name", "uuid,driver_version,name")
 _NO_DEVICES = 6  # nvidia-smi's exit status
 
 
@@ -34,24 +35,28 @@ def read_proc(view: FileView) -> Listing:
 
 def ask_nvidia_smi(program: str, env: Mapping[str, str], deadline: float) -> Listing | None:
     """None if it has no answer. It ignores CUDA_VISIBLE_DEVICES."""
-    for fields in (f"compute_cap,{_FIELDS}", _FIELDS):  # older drivers lack the first
+    for fields in QUERIES:
         query = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
         ending = run_child(query, env, deadline)
         if ending.status == _NO_DEVICES:
             return Listing()
         if ending.status == 0:
-            break
-    else:
-        return None
+            device_list = run_child([program, "-L"], env, deadline).stdout
+            return parse_nvidia_smi(fields, ending.stdout, device_list)
+    return None
+
+
+def parse_nvidia_smi(fields: str, table: str, device_list: str) -> Listing | None:
     names = fields.split(",")
-    cells = (
-        re.split(r",\s*", line.strip(), maxsplit=len(names) - 1)
-        for line in ending.stdout.splitlines()
-    )
-    rows = [dict(zip(names, row, strict=True)) for row in cells if len(row) == len(names)]
+    cells = (line.split(",", len(names) - 1) for line in table.splitlines())
+    rows = [
+        dict(zip(names, map(str.strip, row), strict=True))
+        for row in cells
+        if len(row) == len(names)
+    ]
     if not rows:
         return None
-    slices = _mig_devices(run_child([program, "-L"], env, deadline).stdout)
+    slices = _mig_devices(device_list)
     gpus = [
         Gpu(
             index,

@@ -1,0 +1,1 @@
+"""One file to a target. Each has a function `parsers(build)`, which yields `Parser` values."""
