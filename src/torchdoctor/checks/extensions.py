@@ -6,6 +6,7 @@ from torchdoctor.checks import wording
 from torchdoctor.checks.case import Case, Problem, grouped, severity
 from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.names import major, matches_any, stem
+from torchdoctor.core.rule_formats import Library
 from torchdoctor.elf.string_abi import has_other_string_abi, uses_new_string
 from torchdoctor.evidence.packages import UnmetPin
 from torchdoctor.installs.libtorch import is_torch_library
@@ -29,7 +30,9 @@ def extension_mismatches(case: Case) -> Iterator[Finding]:
 
 def _is_mismatch(case: Case, fault: Fault) -> bool:
     if isinstance(fault, UnboundSymbol):
-        patterns = (p for e in case.rules.table.library if e.family == "torch" for p in e.symbols)
+        patterns = (
+            p for e in case.rules.entries(Library) if e.family == "torch" for p in e.symbols
+        )
         return matches_any(wording.symbol_name(fault.symbol), patterns)
     if not isinstance(fault, NotFound) or fault.lookup.kind != "needed":
         return False

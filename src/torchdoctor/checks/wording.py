@@ -52,7 +52,7 @@ def origin_of(case: Case, loaded: LoadedObject) -> str:
 
 def known_source(case: Case, fault: UnboundSymbol) -> Library:
     name = symbol_name(fault.symbol)
-    entries = (entry for entry in case.rules.table.library if matches_any(name, entry.symbols))
+    entries = (entry for entry in case.rules.entries(Library) if matches_any(name, entry.symbols))
     return next(entries, case.rules.library(fault.provider.path if fault.provider else ""))
 
 

@@ -105,6 +105,19 @@ class Table:
     cpu_target: tuple[CpuTarget, ...] = ()
 
 
+# Each kind of entry's key, and the shipped file that has them. A site's file may hold any.
+TABLE_PLACES: dict[type, tuple[str, str]] = {
+    Library: ("library", "libraries"),
+    LateLoad: ("late_load", "late-loads"),
+    Plugin: ("plugin", "plugins"),
+    CudaRelease: ("cuda_release", "gpus"),
+    DriverError: ("driver_error", "gpus"),
+    TorchBuild: ("torch_build", "gpus"),
+    IntegratedGpu: ("integrated_gpu", "gpus"),
+    CpuTarget: ("cpu_target", "cpus"),
+}
+
+
 @dataclass(frozen=True)
 class Site:
     """Patterns are globs over whole path components; {name} and {version} are a module's."""

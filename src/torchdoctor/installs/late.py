@@ -16,7 +16,7 @@ _CHUNK, _OVERLAP = 4 << 20, 256
 
 
 def load_late(replay: Replay) -> None:
-    edges, position = replay.world.rules.table.late_load, 0
+    edges, position = replay.world.rules.entries(LateLoad), 0
     while position < len(replay.process.objects):  # it grows as we go
         caller = replay.process.objects[position]
         position += 1

@@ -7,6 +7,7 @@ import pytest
 from fixtures import founding
 from tests.checks.node.bench import HASWELL, NEHALEM, SKYLAKE, check, on_x86
 from tests.support import execute
+from torchdoctor.core.rule_formats import CpuTarget
 from torchdoctor.core.rules import Rules
 from torchdoctor.evidence.cpu_targets import Targets
 from torchdoctor.node.cpu import read_cpu
@@ -63,7 +64,7 @@ def test_pyelftools_is_not_imported_for_harmless_dwarf(build):
 
 
 def test_options_that_turn_instructions_off():
-    targets = Targets(Rules().table.cpu_target, HASWELL)
+    targets = Targets(Rules().entries(CpuTarget), HASWELL)
     assert targets.lacks_for_options("-march=znver2 -O2") == {"sse4a"}
     assert targets.lacks_for_options("-march=znver2 -mno-sse4a") == set()
     assert targets.lacks_for_options("-march=cascadelake -mno-avx512f") == set()
@@ -71,7 +72,7 @@ def test_options_that_turn_instructions_off():
 
 
 def test_every_target_extends_a_known_one():
-    table = Rules().table.cpu_target
+    table = Rules().entries(CpuTarget)
     assert {t.extends for t in table} <= {"", *(name for t in table for name in t.names)}
 
 

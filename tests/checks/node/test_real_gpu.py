@@ -12,6 +12,7 @@ from fixtures.real_installs import site_packages
 from tests.checks.node.bench import check, require_no_driver, with_driver
 from tests.support import bed, execute
 from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.rule_formats import CudaRelease
 from torchdoctor.core.rules import Rules
 from torchdoctor.elf.fatbin import read_containers
 from torchdoctor.elf.file import ElfStore
@@ -93,7 +94,7 @@ def test_the_architectures_of_what_nvcc_builds(build):
     ptx = execute(bed("nvcc") / "bin/cuobjdump", "--dump-ptx", library).stdout
     versions = {(int(a), int(b)) for a, b in re.findall(r"^\.version (\d+)\.(\d+)", ptx, re.M)}
     assert {target.ptx for group in found for target in group if target.ptx} == versions
-    (release,) = (entry for entry in Rules().table.cuda_release if entry.version == "12.9")
+    (release,) = (entry for entry in Rules().entries(CudaRelease) if entry.version == "12.9")
     assert {numbers(release.ptx)} == versions
     assert check(library, with_driver(build, [gpu.B200]), gpus=1).rules == []
     on_volta = check(library, with_driver(build, [gpu.V100]), gpus=1)

@@ -10,7 +10,7 @@ from torchdoctor.node.gpus import dotted, numbers
 
 
 def release(job: JobOnNode, cuda: tuple[int, ...]) -> CudaRelease | None:
-    releases = job.diagnosis.world.rules.table.cuda_release
+    releases = job.diagnosis.world.rules.entries(CudaRelease)
     return next((entry for entry in releases if numbers(entry.version) == cuda), None)
 
 
@@ -19,7 +19,7 @@ def driver_cuda(job: JobOnNode) -> tuple[int, ...]:
     if job.gpus.cuda:
         return job.gpus.cuda
     branch = numbers(job.gpus.version or job.gpus.kernel_module or "")[:1]
-    releases = job.diagnosis.world.rules.table.cuda_release
+    releases = job.diagnosis.world.rules.entries(CudaRelease)
     if not branch or all(numbers(entry.driver)[:1] < branch for entry in releases):
         return ()
     return max(
@@ -70,4 +70,4 @@ def _best_build(job: JobOnNode, limit: tuple[int, ...]) -> TorchBuild | None:
         cuda = numbers(build.cuda)
         return cuda[:1], not limit or cuda <= limit, numbers(build.version), cuda
 
-    return max(filter(fits, job.diagnosis.world.rules.table.torch_build), key=merit, default=None)
+    return max(filter(fits, job.diagnosis.world.rules.entries(TorchBuild)), key=merit, default=None)

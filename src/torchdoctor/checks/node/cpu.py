@@ -8,6 +8,7 @@ from torchdoctor.checks.case import spelling
 from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Skipped
+from torchdoctor.core.rule_formats import CpuTarget
 from torchdoctor.core.text import command, count, listing
 from torchdoctor.elf.image import ElfError
 from torchdoctor.elf.notes import x86_level
@@ -27,7 +28,7 @@ def cpu_checks(job: JobOnNode) -> Iterator[Finding | Skipped]:
     if not cpu.flags:
         yield Skipped(RULE, f"the instructions of {job.here}'s CPU are not known")
         return
-    targets = Targets(world.rules.table.cpu_target, cpu)
+    targets = Targets(world.rules.entries(CpuTarget), cpu)
     # Where the loader itself refuses a file, scan has said so already.
     paths = {finding.object for finding in job.diagnosis.findings if finding.rule == RULE}
     left = []

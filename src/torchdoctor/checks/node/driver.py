@@ -52,7 +52,7 @@ def missing(job: JobOnNode) -> Finding:
 
 
 def known_error(job: JobOnNode) -> DriverError:
-    code, table = str(job.gpus.error), job.diagnosis.world.rules.table.driver_error
+    code, table = str(job.gpus.error), job.diagnosis.world.rules.entries(DriverError)
     return next((entry for entry in table if entry.code == code), DriverError(code, ""))
 
 

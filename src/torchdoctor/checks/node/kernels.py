@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from torchdoctor.checks.node.builds import driver_cuda, other_build, release
 from torchdoctor.checks.node.job import JobOnNode, gpu_evidence, then_other_nodes
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
+from torchdoctor.core.rule_formats import IntegratedGpu
 from torchdoctor.core.text import count, listing, quote
 from torchdoctor.elf.fatbin import Containers, Target
 from torchdoctor.evidence.gpu.code import gpu_code
@@ -117,8 +118,8 @@ def _is_essential(job: JobOnNode, member: Member) -> bool:
 
 
 def _fits(job: JobOnNode, containers: Containers, gpu: Version) -> dict[frozenset[Target], Fit]:
-    table = job.diagnosis.world.rules.table
-    integrated = [numbers(entry.capability) for entry in table.integrated_gpu]
+    table = job.diagnosis.world.rules.entries(IntegratedGpu)
+    integrated = [numbers(entry.capability) for entry in table]
     driver = release(job, driver_cuda(job))
     newest_ptx = numbers(driver.ptx) if driver else ()
 

@@ -39,7 +39,7 @@ def load_extensions(replay: Replay, install: Install, folders: Iterable[str]) ->
 def plugin_entry(world: World, path: str, install: Install) -> Plugin | None:
     """The table's entry, if the file is one that need not load."""
     cuda = (install.cuda or "").replace(".", "")
-    for plugin in world.rules.table.plugin:
+    for plugin in world.rules.entries(Plugin):
         if any(fnmatchcase(path, f"*/{pattern}") for pattern in plugin.paths):
             is_wanted = cuda and os.path.basename(path) == plugin.wanted.replace("{cuda}", cuda)
             return None if is_wanted else plugin
@@ -51,7 +51,7 @@ def _is_extension(replay: Replay, path: str) -> bool:
     is_vendored = os.path.dirname(path).endswith(".libs")  # loaded only as a dependency
     if is_vendored or built_for(path) not in (None, version) or not world.view.find(path):
         return False
-    variants = (p for plugin in world.rules.table.plugin if plugin.wanted for p in plugin.paths)
+    variants = (p for plugin in world.rules.entries(Plugin) if plugin.wanted for p in plugin.paths)
     elf = world.store.find(path)
     is_variant = any(fnmatchcase(path, f"*/{pattern}") for pattern in variants)
     return is_variant or (links_to_torch(elf) if elf else is_code(world, path))

@@ -1,0 +1,63 @@
+"""Parses one rule file, and checks it against the class that describes its kind."""
+
+import dataclasses
+import sys
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import decode_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+_T = TypeVar("_T")
+
+
+class RuleFile(NamedTuple):
+    path: str
+    values: dict[str, Any]
+
+
+def parse(path: str, data: bytes) -> RuleFile:
+    try:
+        values: dict[str, Any] = tomllib.loads(decode_text(data))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise bad_file(path, f"it is not valid TOML: {error}") from error
+    stated = values.pop("format", FORMAT)
+    if stated != FORMAT or isinstance(stated, bool):
+        problem = f"the key `format` is {stated!r}, and this release reads format {FORMAT}"
+        raise bad_file(path, problem)
+    return RuleFile(path, values)
+
+
+def build(kind: type[_T], values: Mapping[str, Any], path: str, prefix: str = "") -> _T:
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    for key in values.keys() - fields.keys():
+        known = f"Known keys: {', '.join(fields)}"
+        raise bad_file(path, f"the key `{prefix}{key}` is unknown", known)
+    for key, field in fields.items():
+        if key not in values and field.default is dataclasses.MISSING:
+            raise bad_file(path, f"the key `{prefix}{key}` is missing")
+    return kind(**{k: _value(fields[k].type, v, path, prefix + k) for k, v in values.items()})
+
+
+def bad_file(path: str, problem: str, *hints: str) -> TorchDoctorError:
+    return TorchDoctorError(f"bad rule file {path}: {problem}", *hints)
+
+
+def _value(wanted: Any, value: Any, path: str, key: str) -> Any:
+    if wanted in (str, bool) and isinstance(value, wanted):
+        return value
+    if typing.get_origin(wanted) is tuple and isinstance(value, list):
+        item = typing.get_args(wanted)[0]
+        return tuple(_value(item, v, path, f"{key}[{n}]") for n, v in enumerate(value, 1))
+    if isinstance(wanted, type) and dataclasses.is_dataclass(wanted) and isinstance(value, dict):
+        return build(wanted, value, path, f"{key}.")
+    expected = {str: "a string", bool: "true or false"}.get(wanted)
+    expected = expected or ("a list" if typing.get_origin(wanted) else "a table")
+    raise bad_file(path, f"the key `{key}` must be {expected}")
