@@ -8,7 +8,7 @@ from fixtures import founding
 from tests.job_support import options
 from tests.support import execute
 from torchdoctor.checks.diff import differences
-from torchdoctor.cli.main import app
+from torchdoctor.cli.main import run as run_words
 from torchdoctor.node.documents import read_document
 
 SAMPLES = Path(__file__).parents[1] / "node"
@@ -25,7 +25,7 @@ def compared(first, second):
 @pytest.fixture
 def diff(capsys):
     def run(*files):
-        return app(["diff", *map(str, files)], standalone_mode=False), capsys.readouterr().out
+        return run_words(["diff", *map(str, files)]), capsys.readouterr().out
 
     return run
 

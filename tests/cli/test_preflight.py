@@ -3,12 +3,11 @@
 import json
 
 import pytest
-import typer
 
 from fixtures import founding, gpu
 from fixtures.builder import Builder
 from tests.support import TORCHDOCTOR, doctor, execute, snapshot
-from torchdoctor.cli.main import app
+from torchdoctor.cli.main import run
 from torchdoctor.core.errors import TorchDoctorError
 
 RUN = ["-c", "import torch; print('trained')"]
@@ -81,6 +80,7 @@ def test_a_job_whose_pythonpath_breaks_torchdoctor_still_runs(build):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--gpus -1", "a number such as 2"),
         ("--devices a", "indices such as 0,1"),
         ("--min-capability 80", "a version such as 8.0"),
         ("--timeout nan", "more than 0 seconds"),
@@ -91,5 +91,5 @@ def test_a_job_whose_pythonpath_breaks_torchdoctor_still_runs(build):
     ],
 )
 def test_wrong_usage(arguments, message):
-    with pytest.raises((TorchDoctorError, typer.BadParameter), match=message):
-        app(["preflight", *arguments.split()], standalone_mode=False)
+    with pytest.raises(TorchDoctorError, match=message):
+        run(["preflight", *arguments.split()])

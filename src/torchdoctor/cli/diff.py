@@ -1,20 +1,22 @@
 """`torchdoctor diff`."""
 
-import json
 from typing import Annotated
 
-import typer
-
-from torchdoctor.cli.options import ERRORS_FOUND, Format, ReportFormat
+from torchdoctor.cli.declarations import Argument
+from torchdoctor.cli.options import ReportFormat
+from torchdoctor.cli.output import as_json
+from torchdoctor.cli.status import ERRORS_FOUND
 from torchdoctor.report.terminal import show
 
 
 def diff(
-    first: Annotated[str, typer.Argument(metavar="A.json", help="A saved report or node file.")],
-    second: Annotated[str, typer.Argument(metavar="B.json", help="Another one.")],
-    report_format: ReportFormat = Format.text,
-) -> None:
-    """Show what differs between two saved reports or node files, likely causes first.
+    first: Annotated[str, Argument("A.json", "A saved report or node file.")],
+    second: Annotated[str, Argument("B.json", "Another one.")],
+    report_format: ReportFormat = "text",
+) -> int:
+    """Compare two saved reports or node files.
+
+    The differences that are most likely to be a cause come first.
 
     Example: torchdoctor diff laptop.json cluster.json
     """
@@ -23,8 +25,8 @@ def diff(
     from torchdoctor.report.diff import diff_json, diff_lines
 
     found = differences(read_document(first), read_document(second))
-    if report_format is Format.json:
-        print(json.dumps(diff_json(found, first, second), indent=2))
+    if report_format == "json":
+        print(as_json(diff_json(found, first, second)))
     else:
         show(diff_lines(found, first, second))
-    raise typer.Exit(ERRORS_FOUND if found else 0)
+    return ERRORS_FOUND if found else 0

@@ -1,58 +1,39 @@
 """`torchdoctor fix`."""
 
-import enum
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-import typer
-
-from torchdoctor.cli.options import (
-    Format,
-    Paths,
-    ReportFormat,
-    finish,
-    repeatable,
-    with_modelling_options,
-)
-
-if TYPE_CHECKING:
-    from torchdoctor.api import Options
+from torchdoctor.cli.declarations import Option
+from torchdoctor.cli.options import Modelling, Paths, ReportFormat
+from torchdoctor.cli.output import print_report
 
 
-class Engine(str, enum.Enum):
-    builtin = "builtin"
-    lief = "lief"
-
-
-@with_modelling_options
 def fix(
-    options: "Options",
-    paths: Paths = None,
+    options: Modelling,
+    paths: Paths = (),
     add_path: Annotated[
-        list[str] | None,
-        repeatable("--add-path", "DIR", "Add DIR to named files, and to others that need it."),
-    ] = None,
+        Sequence[str],
+        Option("--add-path", "Add DIR to named files, and to others that need it.", "DIR"),
+    ] = (),
     remove_path: Annotated[
-        list[str] | None, repeatable("--remove-path", "DIR", "Remove DIR from search paths.")
-    ] = None,
+        Sequence[str], Option("--remove-path", "Remove DIR from search paths.", "DIR")
+    ] = (),
     add_origin: Annotated[
-        bool, typer.Option("--add-origin", help="Like --add-path, for each file's own folder.")
+        bool, Option("--add-origin", "Like --add-path, for each file's own folder.")
     ] = False,
     set_interpreter: Annotated[
-        str | None,
-        typer.Option("--set-interpreter", metavar="FILE", help="Give programs this loader."),
+        str | None, Option("--set-interpreter", "Give programs this loader.", "FILE")
     ] = None,
     clear_execstack: Annotated[
-        bool, typer.Option("--clear-execstack", help="Clear requests for an executable stack.")
+        bool, Option("--clear-execstack", "Clear requests for an executable stack.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the plan, and write nothing.")
-    ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Skip the checks on DIR, FILE and the host.")
-    ] = False,
-    engine: Annotated[Engine, typer.Option("--engine", help="The ELF editor.")] = Engine.builtin,
-    report_format: ReportFormat = Format.text,
-) -> None:
+    dry_run: Annotated[bool, Option("--dry-run", "Show the plan, and write nothing.")] = False,
+    force: Annotated[bool, Option("--force", "Skip the checks on DIR, FILE and the host.")] = False,
+    engine: Annotated[
+        Literal["builtin", "lief"], Option("--engine", "The ELF editor.")
+    ] = "builtin",
+    report_format: ReportFormat = "text",
+) -> int:
     """Repair an install, in a way that `undo` can take back.
 
     With no edit named, it plans the smallest repairs itself.
@@ -64,16 +45,16 @@ def fix(
 
     with copy_progress() as progress:
         report = api.fix(
-            paths or (),
+            paths,
             options,
-            add_path=add_path or (),
-            remove_path=remove_path or (),
+            add_path=add_path,
+            remove_path=remove_path,
             add_origin=add_origin,
             set_interpreter=set_interpreter,
             clear_execstack=clear_execstack,
             dry_run=dry_run,
             force=force,
-            engine=engine.value,
+            engine=engine,
             progress=progress,
         )
-    finish(report, report_format)
+    return print_report(report, report_format)

@@ -2,19 +2,22 @@
 
 import contextlib
 import io
-import json
 import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn, TextIO
+from typing import TextIO
 
 from torchdoctor import api
 from torchdoctor.checks.verdict import Group, Verdict, encode, merge
-from torchdoctor.cli.guard import GRACE_SECONDS, bug, guarded
+from torchdoctor.cli.bugs import describe_bug
+from torchdoctor.cli.guard import GRACE_SECONDS, guarded
 from torchdoctor.cli.handover import become
-from torchdoctor.cli.options import COULD_NOT_RUN, ERRORS_FOUND
+from torchdoctor.cli.options import Format
+from torchdoctor.cli.output import as_json
+from torchdoctor.cli.status import COULD_NOT_RUN, ERRORS_FOUND
+from torchdoctor.core import shipped
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.evidence import srun
 from torchdoctor.node.job import Job
@@ -22,9 +25,9 @@ from torchdoctor.report import preflight as wording
 from torchdoctor.report.terminal import Line, show, wants_colour
 
 AS_TASK = "--as-task"
-# Unlike `-m torchdoctor`, this imports nothing from the job's folder.
+# Unlike `-m torchdoctor`, this imports nothing from the job's folder, and works for a zipapp.
 _START_TASK = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import sys; sys.path[:] = filter(None, [sys.argv.pop(1), *sys.path]); "
     "from torchdoctor.cli.main import main; main()"
 )
 _LAUNCH_SECONDS = 20  # for srun, and for Python to start from a cold file server
@@ -38,18 +41,21 @@ class Gate:
     arguments: tuple[str, ...]  # as they were typed, for the other nodes
     all_nodes: bool
     warn_only: bool
-    as_json: bool
+    report_format: Format
     save: str | None
 
-    def answer_as_task(self) -> None:
+    def answer_as_task(self) -> int:
         sys.stdout.write(srun.as_lines(encode(self._here())))
+        return 0
 
-    def run(self) -> NoReturn:
+    def run(self) -> int:
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # a log that cannot be written stops no job
         try:
             groups, is_merged = self._check()
         except Exception as error:
-            groups, is_merged = self._alone(Verdict(self.options.strict, unchecked=(bug(error),)))
+            groups, is_merged = self._alone(
+                Verdict(self.options.strict, unchecked=(describe_bug(error),))
+            )
         verdicts, command = [group.verdict for group in groups], self.job.command
         is_misuse = not command and all(verdict.is_misuse for verdict in verdicts)
         may_run = self.warn_only or all(verdict.ok for verdict in verdicts)
@@ -58,16 +64,21 @@ class Gate:
         try:
             self._report(groups, is_merged, may_run)
         except Exception as error:
-            _write([f"torchdoctor preflight: no report: {bug(error)}"], sys.stderr)
+            _write([f"torchdoctor preflight: no report: {describe_bug(error)}"], sys.stderr)
         if may_run and command:
             become(command)
         has_failed = any(verdict.status == "failed" for verdict in verdicts)
-        sys.exit(0 if may_run else ERRORS_FOUND if has_failed else COULD_NOT_RUN)
+        return 0 if may_run else ERRORS_FOUND if has_failed else COULD_NOT_RUN
+
+    @property
+    def _needs_document(self) -> bool:
+        return self.report_format != "text" or bool(self.save)
 
     def _check(self) -> tuple[list[Group], bool]:
         if not self.all_nodes:
             return self._alone(self._here())
-        task = [sys.executable, "-c", _START_TASK, "preflight", AS_TASK, *self.arguments]
+        start = [sys.executable, "-c", _START_TASK, shipped.ARCHIVE or ""]
+        task = [*start, "preflight", AS_TASK, *self.arguments]
         try:
             answers = srun.on_every_node(
                 task, os.environ, self.job.seconds + GRACE_SECONDS + _LAUNCH_SECONDS
@@ -91,7 +102,7 @@ class Gate:
     def _here(self) -> Verdict:
         def checks() -> Iterator[Verdict]:
             for report in api.preflight_stages(self.paths, self.options, self.job):
-                verdict = wording.verdict_of(report, with_json=self.as_json or bool(self.save))
+                verdict = wording.verdict_of(report, with_json=self._needs_document)
                 # A thousand nodes' lists of libraries would only slow srun down.
                 is_trimmed = self.job.is_one_of_many and verdict.report
                 yield (
@@ -111,10 +122,10 @@ class Gate:
         command = self.job.command
         stream = sys.stderr if command else sys.stdout
         text = ""
-        if self.as_json or self.save:
+        if self._needs_document:
             merged = wording.groups_json(groups) if is_merged else None
-            text = json.dumps(merged or wording.verdict_json(groups[0].verdict), indent=2)
-        if self.as_json:
+            text = as_json(merged or wording.verdict_json(groups[0].verdict))
+        if self.report_format == "json":
             _write(text.split("\n"), stream)
         else:
             lines = list(wording.verdict_lines(groups, is_brief=bool(command)))

@@ -8,12 +8,12 @@ import selectors
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NoReturn
 
 from torchdoctor.checks.verdict import Verdict, decode, encode
+from torchdoctor.cli.bugs import describe_bug
 from torchdoctor.core.errors import TorchDoctorError
 
 # The checks give their own children the time limit. This is for writing up what they found.
@@ -58,12 +58,6 @@ def cut_short(last: Verdict | None, reason: str, strict: bool) -> Verdict:
     return replace(last, unchecked=unchecked, report=report)
 
 
-def bug(error: BaseException) -> str:
-    if os.environ.get("TORCHDOCTOR_DEBUG"):
-        traceback.print_exception(error)
-    return f"a bug in torchdoctor stopped it: {type(error).__name__}: {error}"
-
-
 def _serve(checks: Checks, descriptor: int, seconds: float, strict: bool) -> NoReturn:
     try:
         _detach(seconds)
@@ -82,7 +76,7 @@ def _serve(checks: Checks, descriptor: int, seconds: float, strict: bool) -> NoR
                 reason = " ".join([f"{error.message}.", *error.hints]).removesuffix(".")
                 send(replace(cut_short(last, reason, strict), is_misuse=last is None))
             except Exception as error:
-                send(cut_short(last, bug(error), strict))
+                send(cut_short(last, describe_bug(error), strict))
             pipe.write(_FINISHED + b"\n")
     finally:
         os._exit(0)

@@ -17,6 +17,12 @@ _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "ksh93", "mksh", "zsh")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
+def split_command(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """preflight's own words, and the job's."""
+    end = words.index("--") if "--" in words else len(words)
+    return tuple(words[:end]), tuple(words[end + 1 :])
+
+
 def become(command: Sequence[str]) -> NoReturn:
     env, ignored = _original_environment(), _ignored_by_calling_shell()
     for number in _IGNORED_BY_PYTHON:

@@ -1,13 +1,12 @@
 """`torchdoctor node`."""
 
-import json
-
-from torchdoctor.cli.options import Format, ReportFormat, Timeout
+from torchdoctor.cli.options import DEFAULT_SECONDS, ReportFormat, Timeout
+from torchdoctor.cli.output import as_json
 from torchdoctor.report.terminal import show
 
 
-def node(report_format: ReportFormat = Format.text, timeout: Timeout = 30) -> None:
-    """Print this machine's facts: CPU, glibc, modules, GPUs and driver.
+def node(report_format: ReportFormat = "text", timeout: Timeout = DEFAULT_SECONDS) -> int:
+    """Print this machine's CPU, glibc, modules, GPUs and driver.
 
     Saved as JSON, they let `preflight --node` check an install from the login node.
 
@@ -19,7 +18,8 @@ def node(report_format: ReportFormat = Format.text, timeout: Timeout = 30) -> No
 
     world, saved = api.describe_node(api.Options(), timeout)
     document = node_to_json(world, saved)
-    if report_format is Format.json:
-        print(json.dumps(document, indent=2))
+    if report_format == "json":
+        print(as_json(document))
     else:
         show(node_lines(saved, document["node"]["site"], world.env.get("LOADEDMODULES", "")))
+    return 0

@@ -1,85 +1,80 @@
 """`torchdoctor preflight`."""
 
-import contextlib
 import re
-import sys
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-import typer
-from typer.core import TyperCommand
-
-from torchdoctor.cli.handover import become
+from torchdoctor.cli.declarations import Option, Unparsed
+from torchdoctor.cli.handover import split_command
 from torchdoctor.cli.options import (
-    Format,
+    DEFAULT_SECONDS,
+    Modelling,
     NodeFile,
     Paths,
     ReportFormat,
     Timeout,
-    repeatable,
-    with_modelling_options,
 )
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.report.terminal import show
-
-if TYPE_CHECKING:
-    from torchdoctor.api import Options
 
 
-class WithCommand(TyperCommand):
-    """Keeps what follows `--` apart, where the parser would add it to the paths."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        own, command = _split(args)
-        ctx.meta["arguments"], ctx.meta["command"] = tuple(args), command
-        return super().parse_args(ctx, own)
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+def _gpu_count(text: str) -> int:
+    if not re.fullmatch(r" *[0-9]{1,6} *", text):
+        raise TorchDoctorError(f"--gpus takes a number such as 2, not {text!r}")
+    return int(text)
 
 
-def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
+def _indices(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r" *[0-9]{1,6} *(, *[0-9]{1,6} *)*", text):
+        raise TorchDoctorError(f"--devices takes indices such as 0,1, not {text!r}")
+    return tuple(dict.fromkeys(map(int, text.split(","))))
 
 
-@with_modelling_options
+def _capability(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,2})\.([0-9])|([0-9])", text)
+    if not match:
+        raise TorchDoctorError(
+            f"--min-capability takes a version such as 8.0, not {text!r}",
+            "sm_80 is 8.0, and sm_120 is 12.0.",
+        )
+    return int(match[1] or match[3]), int(match[2] or 0)
+
+
 def preflight(
-    options: "Options",
-    context: typer.Context,
-    paths: Paths = None,
+    options: Modelling,
+    words: Annotated[Sequence[str], Unparsed("--", "[-- COMMAND...]")],
+    paths: Paths = (),
     gpus: Annotated[
         int | None,
-        typer.Option(
+        Option(
             "--gpus",
-            metavar="N",
-            min=0,
-            help="The GPUs that the job needs on a node. By default, one if Slurm gave any.",
+            "The GPUs that the job needs on a node. By default, one if Slurm gave any.",
+            "N",
+            _gpu_count,
         ),
     ] = None,
     devices: Annotated[
-        str | None, typer.Option("--devices", metavar="0,1", help="The GPU indices that it uses.")
-    ] = None,
+        tuple[int, ...], Option("--devices", "The GPU indices that it uses.", "0,1", _indices)
+    ] = (),
     min_capability: Annotated[
-        str | None,
-        typer.Option(
-            "--min-capability", metavar="X.Y", help="The oldest GPU that will do: 8.0 for bf16."
+        tuple[int, int] | None,
+        Option(
+            "--min-capability", "The oldest GPU that will do: 8.0 for bf16.", "X.Y", _capability
         ),
     ] = None,
     require: Annotated[
-        list[str] | None, repeatable("--require", "PACKAGE", "An extension that has to load.")
-    ] = None,
-    probe: Annotated[bool, _flag("--probe", "Really load torch, and compute a tensor.")] = False,
-    all_nodes: Annotated[bool, _flag("--all-nodes", "Check every node of the job.")] = False,
+        Sequence[str], Option("--require", "An extension that has to load.", "PACKAGE")
+    ] = (),
+    probe: Annotated[bool, Option("--probe", "Really load torch, and compute a tensor.")] = False,
+    all_nodes: Annotated[bool, Option("--all-nodes", "Check every node of the job.")] = False,
     node: NodeFile = None,
-    warn_only: Annotated[bool, _flag("--warn-only", "Report, and go on regardless.")] = False,
-    timeout: Timeout = 30,
-    save: Annotated[
-        str | None, typer.Option("--save", metavar="FILE", help="Also write a JSON report there.")
-    ] = None,
-    report_format: ReportFormat = Format.text,
-    as_task: Annotated[bool, typer.Option("--as-task", hidden=True)] = False,
-) -> None:
-    """Check torch, the GPUs, the driver and the CPU, and then become COMMAND.
+    warn_only: Annotated[bool, Option("--warn-only", "Report, and go on regardless.")] = False,
+    timeout: Timeout = DEFAULT_SECONDS,
+    save: Annotated[str | None, Option("--save", "Also write a JSON report there.", "FILE")] = None,
+    report_format: ReportFormat = "text",
+    as_task: Annotated[bool, Option("--as-task", "Answer for one node.", is_hidden=True)] = False,
+) -> int:
+    """Check torch, GPUs, driver and CPU, then become COMMAND.
 
     On an error, COMMAND does not run. Where it cannot check, it says so and runs COMMAND,
     unless --strict.
@@ -91,55 +86,15 @@ def preflight(
     from torchdoctor.node.gpus import Demand
     from torchdoctor.node.job import Job
 
-    arguments, command = context.meta["arguments"], context.meta["command"]
-    if "--" in arguments and not any(command[:1]):
+    _, command = split_command(words)
+    if "--" in words and not any(command[:1]):
         raise TorchDoctorError("there is no command after --; is a variable not set?")
     if all_nodes and node is not None:
         raise TorchDoctorError("--all-nodes checks a job's own nodes, so it cannot go with --node")
     options = replace(options, node=node)
-    demand = Demand(gpus, _indices(devices), _capability(min_capability))
-    job = Job(command, demand, tuple(require or ()), probe, timeout, as_task)
+    job = Job(
+        command, Demand(gpus, devices, min_capability), tuple(require), probe, timeout, as_task
+    )
     check_usage(options, job)
-    as_json = report_format is Format.json
-    gate = Gate(tuple(paths or ()), options, job, arguments, all_nodes, warn_only, as_json, save)
-    if as_task:
-        gate.answer_as_task()
-    else:
-        gate.run()
-
-
-def stand_aside(arguments: list[str], reason: str) -> None:
-    """For when the checks cannot even be imported. Comes back only if the job has to stop."""
-    own, command = _split(arguments)
-    if "--strict" in own and "--warn-only" not in own:
-        return
-    with contextlib.suppress(OSError):
-        show([f"torchdoctor preflight not checked: {reason}"], sys.stderr)
-    if command:
-        become(command)
-    sys.exit(0)
-
-
-def _split(arguments: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    return arguments[:end], tuple(arguments[end + 1 :])
-
-
-def _indices(text: str | None) -> tuple[int, ...]:
-    if text is None:
-        return ()
-    if not re.fullmatch(r" *[0-9]{1,6} *(, *[0-9]{1,6} *)*", text):
-        raise TorchDoctorError(f"--devices takes indices such as 0,1, not {text!r}")
-    return tuple(dict.fromkeys(map(int, text.split(","))))
-
-
-def _capability(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"([0-9]{1,2})\.([0-9])|([0-9])", text)
-    if not match:
-        raise TorchDoctorError(
-            f"--min-capability takes a version such as 8.0, not {text!r}",
-            "sm_80 is 8.0, and sm_120 is 12.0.",
-        )
-    return int(match[1] or match[3]), int(match[2] or 0)
+    gate = Gate(tuple(paths), options, job, tuple(words), all_nodes, warn_only, report_format, save)
+    return gate.answer_as_task() if as_task else gate.run()

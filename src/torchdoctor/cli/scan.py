@@ -1,32 +1,23 @@
 """`torchdoctor scan`."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from torchdoctor.cli.options import (
-    Format,
-    NodeFile,
-    Paths,
-    ReportFormat,
-    finish,
-    with_modelling_options,
-)
-
-if TYPE_CHECKING:
-    from torchdoctor.api import Options
+from torchdoctor.cli.options import Modelling, NodeFile, Paths, ReportFormat
+from torchdoctor.cli.output import print_report
 
 
-@with_modelling_options
 def scan(
-    options: "Options",
-    paths: Paths = None,
+    options: Modelling,
+    paths: Paths = (),
     node: NodeFile = None,
-    report_format: ReportFormat = Format.text,
-) -> None:
-    """Say whether torch will load, and if not, why. Changes nothing and runs nothing.
+    report_format: ReportFormat = "text",
+) -> int:
+    """Say whether torch will load, and if not, why.
+
+    It changes nothing, and runs none of the code that it reads.
 
     Example: torchdoctor scan $R_LIBS/torch/lib
     """
     from torchdoctor import api
 
-    finish(api.scan(paths or (), replace(options, node=node)), report_format)
+    return print_report(api.scan(paths, replace(options, node=node)), report_format)

@@ -2,22 +2,18 @@
 
 import argparse
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated
 
-import typer
-
+from torchdoctor.cli.declarations import Unparsed
 from torchdoctor.report.terminal import show
 
-CONTEXT_SETTINGS: dict[str, Any] = {
-    "allow_extra_args": True,
-    "ignore_unknown_options": True,
-    "help_option_names": [],
-}
+_EXAMPLE = "torchdoctor setrpaths --path $R_LIBS/torch/lib --add_origin"
 
 
-def setrpaths(context: typer.Context) -> None:
-    """Do the job of setrpaths.sh, with its flags, in a way that can be undone."""
-    options = _parser().parse_args(context.args)
+def setrpaths(words: Annotated[Sequence[str], Unparsed()]) -> int:
+    """Do the job of setrpaths.sh, in a way that can be undone."""
+    options = _parser().parse_args(words)
 
     from torchdoctor.repair.setrpaths.request import make_request
     from torchdoctor.repair.setrpaths.run import set_rpaths
@@ -34,14 +30,17 @@ def setrpaths(context: typer.Context) -> None:
     with copy_progress() as progress:
         outcome = set_rpaths(options.path, request, options.engine, progress)
     show(setrpaths_lines(outcome, options.path, verbose=options.verbose))
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchdoctor setrpaths",
-        description="Point programs at the loader of the software stack in EPREFIX, and put "
-        "folders at the front of the DT_RPATH of programs and libraries.",
-        epilog="All files change or none do. `torchdoctor undo PATH` takes it back.",
+        description="Point programs at the loader of the software stack in EPREFIX, and put\n"
+        "folders at the front of the DT_RPATH of programs and libraries. All files\n"
+        "change or none do. `torchdoctor undo PATH` takes it back.",
+        epilog=f"Example: {_EXAMPLE}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--path", "-p", nargs="+", required=True, help="files, folders, .whl or .jar archives")

@@ -1,35 +1,38 @@
 """`torchdoctor undo`."""
 
 import os
+from collections.abc import Sequence
 from typing import Annotated
 
-import typer
-
+from torchdoctor.cli.declarations import Argument, Option
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.report.terminal import show
 
 
 def undo(
     paths: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[PATH]...",
-            help="A file, a folder, an install, an R library or an environment. "
+        Sequence[str],
+        Argument(
+            "[PATH]...",
+            "A file, a folder, an install, an R library or an environment. "
             "By default, the working directory and the installs that this shell would use.",
-            show_default=False,
         ),
-    ] = None,
+    ] = (),
     forget: Annotated[
-        bool, typer.Option("--forget", help="Keep the changes, and drop their backups.")
+        bool, Option("--forget", "Keep the changes, and drop their backups.")
     ] = False,
-) -> None:
-    """Put back, byte for byte, what fix and setrpaths changed."""
+) -> int:
+    """Put back, byte for byte, what fix and setrpaths changed.
+
+    Example: torchdoctor undo $R_LIBS/torch
+    """
     from torchdoctor.repair.store.undo import undo as undo_changes
     from torchdoctor.report.undo import undo_lines
 
     nearby = [] if paths else _default_places()
-    result = undo_changes(paths or [], forget=forget, nearby=nearby)
-    show(undo_lines(result, paths or nearby))
+    result = undo_changes(paths, forget=forget, nearby=nearby)
+    show(undo_lines(result, [*paths, *nearby]))
+    return 0
 
 
 def _default_places() -> list[str]:

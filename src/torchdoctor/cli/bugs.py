@@ -1,0 +1,29 @@
+"""What users see of a bug in torchdoctor. It must work when other modules cannot be imported."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+
+from torchdoctor.cli.handover import become, split_command
+from torchdoctor.report.terminal import show
+
+
+def describe_bug(error: BaseException) -> str:
+    if os.environ.get("TORCHDOCTOR_DEBUG"):
+        import traceback
+
+        traceback.print_exception(error)
+    return f"a bug in torchdoctor stopped it: {type(error).__name__}: {error}"
+
+
+def stand_aside(preflight_words: Sequence[str], reason: str) -> None:
+    """Lets a job run unchecked. Comes back only if the job has to stop."""
+    own, command = split_command(preflight_words)
+    if "--strict" in own and "--warn-only" not in own:
+        return
+    with contextlib.suppress(OSError):
+        show([f"torchdoctor preflight not checked: {reason}"], sys.stderr)
+    if command:
+        become(command)
+    sys.exit(0)
