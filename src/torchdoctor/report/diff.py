@@ -26,19 +26,22 @@ def diff_lines(found: Sequence[Difference], first: str, second: str) -> Iterator
         mark = [("  (likely cause)", "bold red")] * difference.is_likely_cause
         yield [(difference.name, "bold"), *mark]
         for name, value in ((first, difference.first), (second, difference.second)):
-            yield [
-                (f"  {name.ljust(width)}", "dim"),
-                value or _ABSENT.get(difference.topic, "none"),
-            ]
+            yield [(f"  {name.ljust(width)}", "dim"), value or absence(difference.topic)]
     if minor:
         yield ""
         yield f"{count(len(minor), 'more library', 'more libraries')} too; --format json lists all."
+
+
+def absence(topic: str) -> str:
+    """What to show for a side that does not have it."""
+    return _ABSENT.get(topic, "none")
 
 
 def diff_json(found: Sequence[Difference], first: str, second: str) -> dict[str, object]:
     return {
         "schema": SCHEMA,
         "torchdoctor": __version__,
+        "command": "diff",
         "ok": not found,
         "first": first,
         "second": second,

@@ -1,5 +1,7 @@
 """Reports as JSON values. Keys may be added here, and never renamed or removed."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -7,16 +9,22 @@ from torchdoctor import __version__
 from torchdoctor.api import FixReport, PreflightReport, Report
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.changes import Change, EditElf, Link
-from torchdoctor.core.findings import Finding
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.findings import Finding, Remedy
+from torchdoctor.core.rules import Rules
+from torchdoctor.core.text import command
 from torchdoctor.evidence.system import driver_on_disk
 from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.objects import LoadedObject
 from torchdoctor.node.documents import SCHEMA
 from torchdoctor.node.facts import Node, read_node
 from torchdoctor.node.gpus import GpuFacts, gpu_facts_to_json
+from torchdoctor.node.identity import operating_system, slurm_job
 from torchdoctor.node.saved import SavedNode
 from torchdoctor.node.sites import active_sites
 from torchdoctor.node.variables import loading_variables
+from torchdoctor.report.headline import headline
+from torchdoctor.report.terminal import Line
 
 Json = dict[str, Any]
 
@@ -24,31 +32,35 @@ Json = dict[str, Any]
 def to_json(report: Report) -> Json:
     """The object that `--format json` prints."""
     sessions = [session for diagnosis in report.diagnoses for session in diagnosis.sessions]
+    world = report.diagnoses[0].world if report.diagnoses else None
     result = {
         "schema": SCHEMA,
         "torchdoctor": __version__,
+        "command": "scan",
         "ok": report.ok,
-        "installs": [_install(diagnosis) for diagnosis in report.diagnoses],
+        "strict": report.strict,
+        "installs": [_install(diagnosis, report) for diagnosis in report.diagnoses],
         "loads": [_load(session) for session in sessions],
         "findings": [finding_json(finding) for finding in report.findings],
         "skipped": [asdict(item) for item in report.skipped],
         "node": _scanned_node(report),
-        "environment": _environment(report.diagnoses[0].world) if report.diagnoses else {},
+        **(_setting(world.env, world.rules) if world else _setting(os.environ, Rules())),
     }
     if isinstance(report, PreflightReport):
         known = {item.reason for item in report.skipped}
         gaps = [{"check": "preflight", "reason": r} for r in report.unchecked if r not in known]
         result |= {"skipped": [*map(asdict, report.skipped), *gaps]}
-        result |= {"not_checked": list(report.unchecked)}
+        result |= {"command": "preflight", "not_checked": list(report.unchecked)}
     if isinstance(report, FixReport):
+        undo_paths = report.outcome.undo_paths if report.outcome.changes else ()
         result |= {
+            "command": "fix",
             "dry_run": report.dry_run,
             "changes": [_change(change, text) for change, text in report.outcome.changes],
             "caveats": list(report.outcome.caveats),
-            "follow_ups": [
-                {"text": r.text, "command": r.command} for r in report.outcome.follow_ups
-            ],
+            "follow_ups": [_remedy(remedy) for remedy in report.outcome.follow_ups],
             "backup_bytes": report.outcome.backup_bytes,
+            "undo": command("torchdoctor", "undo", *undo_paths) if undo_paths else None,
         }
     return result
 
@@ -57,17 +69,23 @@ def node_to_json(world: World, saved: SavedNode) -> Json:
     """A node file."""
     sites = active_sites(world.rules.sites.values(), world.env, [saved.loader or ""])
     facts = _node(saved.node, saved.gpus, sites[0].label if sites else None, saved.glibc)
+    facts["os"] = operating_system(world.view)
     return {
         "schema": SCHEMA,
         "torchdoctor": __version__,
+        "command": "node",
         "kind": "node",
         "node": facts | {"loader": saved.loader, "libraries": sorted(saved.libraries)},
-        "environment": _environment(world),
+        **_setting(world.env, world.rules),
     }
 
 
-def _install(diagnosis: Diagnosis) -> Json:
+def _install(diagnosis: Diagnosis, report: Report) -> Json:
     install = diagnosis.install
+    host = next((session.host for session in diagnosis.sessions if session.host), None)
+    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)
+    # Preflight judges the job, whose errors need not stop the load that the headline speaks of.
+    lines = () if isinstance(report, PreflightReport) else headline(diagnosis, is_forecast)
     return {
         "kind": install.kind,
         "root": install.root,
@@ -76,7 +94,14 @@ def _install(diagnosis: Diagnosis) -> Json:
         "cuda": install.cuda,
         "rocm": install.rocm,
         "cxx11_abi": diagnosis.cxx11_abi,
+        "host": host and host.path,
+        "host_label": host and host.label,
+        "verdict": list(map(_plain, lines)),
     }
+
+
+def _plain(line: Line) -> str:
+    return "".join(span if isinstance(span, str) else span[0] for span in line)
 
 
 def _load(session: Session) -> Json:
@@ -112,11 +137,13 @@ def finding_json(finding: Finding) -> Json:
         "subject": finding.subject,
         "message": finding.message,
         "evidence": [f"{label} {text}" for label, text in finding.evidence],
-        "remedies": [
-            {"text": remedy.text, "command": remedy.command, "automatic": remedy.automatic}
-            for remedy in finding.remedies
-        ],
+        "remedies": [_remedy(remedy) for remedy in finding.remedies],
     }
+
+
+def _remedy(remedy: Remedy) -> Json:
+    fixed = {"text": remedy.text, "command": remedy.command, "automatic": remedy.automatic}
+    return fixed | {"additional": True} if remedy.is_additional else fixed
 
 
 def _change(change: Change, text: str) -> Json:
@@ -126,19 +153,21 @@ def _change(change: Change, text: str) -> Json:
     return {"action": action, "path": change.path, "text": text}
 
 
-def _environment(world: World) -> Json:
-    return loading_variables(world.env, world.rules)
+def _setting(env: Mapping[str, str], rules: Rules) -> Json:
+    return {"environment": loading_variables(env, rules), "job": slurm_job(env)}
 
 
 def _scanned_node(report: Report) -> Json:
     saved = report.saved
     if not report.diagnoses:
-        return _node(saved.node if saved else read_node(), GpuFacts(), None, None)
+        facts = _node(saved.node if saved else read_node(), GpuFacts(), None, None)
+        return facts | {"os": None if saved else operating_system(FileView())}
     first = report.diagnoses[0]
     session = next((session for session in first.sessions if session.process), None)
     glibc = session.process.settings.build.release_text if session and session.process else None
     gpus = report.gpus or driver_on_disk(first.world, session)
-    return _node(first.world.system.node, gpus, first.site, saved.glibc if saved else glibc)
+    facts = _node(first.world.system.node, gpus, first.site, saved.glibc if saved else glibc)
+    return facts | {"os": None if saved else operating_system(first.world.view)}
 
 
 def _node(node: Node, gpus: GpuFacts, site: str | None, glibc: str | None) -> Json:

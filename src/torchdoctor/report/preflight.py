@@ -100,6 +100,8 @@ def _group_json(group: Group) -> Json:
         "nodes": list(group.nodes),
         "status": verdict.status,
         "ok": verdict.ok,
+        "subject": verdict.subject,
+        "hardware": verdict.hardware,
         "reason": verdict.breakdown or "; ".join(verdict.unchecked) or None,
         "findings": [finding_json(finding) for finding in verdict.findings],
         "skipped": [asdict(item) for item in verdict.skipped],
