@@ -154,3 +154,20 @@ def test_one_bad_file_stops_the_whole_run(shell, build, cuda):
 def test_lief_engine(shell, torch, cuda):
     assert shell.cli("fix", "--add-path", cuda, "--engine", "lief").returncode == 0
     assert shell.load_error(torch / "lib/liblantern.so") == ""
+
+
+def test_removing_the_working_directory_from_inside_the_folder_keeps_origin(shell, build):
+    build.lib("lib/libx.so")
+    top = build.lib("lib/libtop.so", needs=["libx.so"], runpath=".:$ORIGIN")
+    shell.cd(top.parent)
+    shell.fix(top, remove_path=".")
+    shell.cd("/")
+    assert linkage(top).runpath == "$ORIGIN" and shell.load_error(top) == ""
+
+
+def test_a_wrong_host_stops_the_edit_of_a_named_file(shell, build):
+    library = build.lib("lib/liba.so")
+    before = snapshot(library.parent)
+    with pytest.raises(TorchDoctorError, match=r"^the host .* was not found"):
+        shell.fix(library, add_origin=True, host="/absent/program")
+    assert snapshot(library.parent) == before

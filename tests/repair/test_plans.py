@@ -209,3 +209,16 @@ def test_error_of_one_file_does_not_hide_the_same_damage_to_another(shell, build
     build.lib("lib/libbroken.so", needs=["libx.so"])
     shell.cd(build.folder)
     assert shell.fix(working.parent).changed == [] and shell.load_error(working) == ""
+
+
+def test_a_bad_entry_is_removed_in_every_spelling(shell, build):
+    build.file("lib/stubs/libx.so", "not the library" * 9)
+    build.lib("lib/real/libx.so")
+    spellings = f"$ORIGIN/stubs:${{ORIGIN}}/stubs/:{build.folder}/lib/stubs"
+    top = build.lib("lib/libtop.so", needs=["libx.so"], runpath=f"{spellings}:$ORIGIN/real")
+    assert "invalid ELF header" in shell.load_error(top)
+    (top.parent / "stubs/libx.so").rename(build.folder / "aside")
+    report = shell.fix(top)
+    assert (report.changed, report.problems) == (["edit libtop.so"], [])
+    (build.folder / "aside").rename(top.parent / "stubs/libx.so")
+    assert shell.load_error(top) == ""

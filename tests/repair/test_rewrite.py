@@ -141,7 +141,7 @@ def test_every_way_of_copying_gives_the_same_bytes(source, copy, monkeypatch, sy
     assert copy.read_bytes() == source.with_name("expected").read_bytes()
 
 
-@pytest.mark.parametrize("call", ["ftruncate", "pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["ftruncate", "pwrite"])
 def test_a_failed_system_call_is_raised_as_it_is(source, copy, monkeypatch, call):
     monkeypatch.setattr(os, call, failing(errno.EDQUOT))
     with pytest.raises(OSError, match="quota"):

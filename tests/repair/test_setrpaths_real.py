@@ -8,7 +8,7 @@ from tests.repair.store_cases import assert_record_is_true
 from tests.support import bed, execute
 from torchdoctor.repair.setrpaths.request import make_request
 from torchdoctor.repair.setrpaths.run import set_rpaths
-from torchdoctor.repair.store.state import sha256_of
+from torchdoctor.repair.store.digests import digest_of
 from torchdoctor.repair.store.undo import undo
 
 COMPUTE = "import torch; print(torch.__file__, int(torch.arange(5).sum()))"
@@ -26,7 +26,7 @@ def test_pytorch_computes_afterwards_and_is_undone(tmp_path):
         return execute(venv / "bin/python", "-B", "-c", COMPUTE, env={"PYTHONPATH": site})
 
     def digests():
-        return {path: sha256_of(path) for path in site.rglob("*") if path.is_file()}
+        return {path: digest_of(path) for path in site.rglob("*") if path.is_file()}
 
     before = digests()
     assert "libc10.so: cannot open" in compute().stderr

@@ -9,7 +9,7 @@ import pytest
 
 from tests.repair import faults
 from tests.repair.store_cases import apply, r_install, rpath
-from tests.support import snapshot
+from tests.support import TORCHDOCTOR, snapshot
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.store.layout import Store
@@ -48,6 +48,32 @@ def test_a_second_run_waits_until_the_first_is_killed(build, tmp_path, second_ro
             finally:
                 first.kill()
             assert second.communicate()[0] == "held\n"
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("command", ["fix", "setrpaths", "undo"])
+def test_a_run_waits_for_one_in_a_folder_far_below(build, tmp_path, command):
+    library = build.lib("torch/lib/a/b/liba.so", needs=["libb.so"])
+    build.lib("torch/lib/libtorch.so"), build.file("torch/build-version", "2.7.1+cpu")
+    root, before = tmp_path / "torch", snapshot(tmp_path)
+    apply([root], [rpath(library, "/first")])
+    words = {
+        "fix": [root, library, "--add-origin"],
+        "setrpaths": ["-p", root, "--add_origin"],
+        "undo": [library],
+    }[command]
+    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    with holder(library.parent) as inner:
+        assert inner.stdout.readline() == "held\n"
+        with subprocess.Popen([TORCHDOCTOR, command, *words], text=True, **pipes) as outer:
+            try:
+                assert f"torchdoctor to finish in {library.parent}" in outer.stderr.readline()
+                assert entries(library) == ("/first",)
+            finally:
+                inner.stdin.close()
+            assert outer.communicate()[1] == ""
+    assert entries(library) != ("/first",)
+    undo([str(tmp_path)])
     assert snapshot(tmp_path) == before
 
 

@@ -191,9 +191,9 @@ def test_format_1_is_read_for_ever(sample, tmp_path, through_windows):
 
 
 def test_a_newer_format_is_refused(sample, tmp_path):
-    sample.write_text('{"format": 2, "anything": "else"}')
-    assert "format 2" in refusal(tmp_path, tmp_path)
-    with pytest.raises(TorchDoctorError, match="format 2"):
+    sample.write_text('{"format": 3, "anything": "else"}')
+    assert "format 3" in refusal(tmp_path, tmp_path)
+    with pytest.raises(TorchDoctorError, match="format 3"):
         apply([tmp_path / "torch"], [MoveAside(str(tmp_path / "torch/lib/liblantern.so"))])
 
 

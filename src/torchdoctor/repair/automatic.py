@@ -12,18 +12,19 @@ from torchdoctor.core.cures import ClearStack, Provide
 from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.text import command
 from torchdoctor.evidence.cmake import build_tree
-from torchdoctor.repair.planner import Plan, Planner
-from torchdoctor.repair.proposals import Proposal, file_proposals
+from torchdoctor.repair.plan import Plan, Proposal
+from torchdoctor.repair.planner import Planner
+from torchdoctor.repair.proposals import file_proposals
 from torchdoctor.repair.workarounds import environment_proposals
 
 
-def plan_repairs(plan: Plan, inquiry: Inquiry) -> Plan:
+def plan_repairs(plan: Plan) -> Plan:
     def propose(diagnosis: Diagnosis, finding: Finding) -> Iterator[Proposal]:
         for cure in finding.cures:
             if not isinstance(cure, ClearStack):  # a library that means it would crash
                 yield from file_proposals(diagnosis, cure)
 
-    return Planner(inquiry, propose).extend(plan)
+    return Planner(propose).extend(plan)
 
 
 def plan_workaround(diagnosis: Diagnosis, inquiry: Inquiry, folders: Sequence[str] = ()) -> Plan:
@@ -37,11 +38,11 @@ def plan_workaround(diagnosis: Diagnosis, inquiry: Inquiry, folders: Sequence[st
         for cure in (*offered, *finding.cures) if finding.severity == "error" else ():
             yield from environment_proposals(state, cure)
 
-    return Planner(inquiry, propose).extend(Plan(diagnosis, diagnosis))
+    return Planner(propose).extend(Plan.following(diagnosis, inquiry))
 
 
 def read_only_folder(plan: Plan) -> str | None:
-    disk = plan.before.world.view.disk
+    disk = plan.world.view.disk
     folders = dict.fromkeys(os.path.dirname(change.path) for change in plan.changes)
     return next((folder for folder in folders if not disk.is_writable(folder)), None)
 
@@ -66,7 +67,7 @@ def export_lines(plan: Plan) -> list[str]:
 
 def cmake_remedy(plan: Plan) -> Remedy | None:
     """A rebuild erases a patch, so the build should learn the same folders."""
-    world = plan.before.world
+    world = plan.world
     for change in plan.changes:
         tree = build_tree(world.view, change.path)
         if tree and isinstance(change, EditElf) and change.edit.search_path:
@@ -82,7 +83,7 @@ def cmake_remedy(plan: Plan) -> Remedy | None:
 
 def with_advice(diagnosis: Diagnosis, inquiry: Inquiry) -> Diagnosis:
     """Puts first among each finding's remedies the one that has worked on the model."""
-    plan = plan_repairs(Plan(diagnosis, diagnosis), inquiry)
+    plan = plan_repairs(Plan.following(diagnosis, inquiry))
     is_read_only = read_only_folder(plan) is not None
     # What no edit of the install's own files can cure, a variable still may.
     needs_workaround = is_read_only or any(f.cures for f in plan.after.errors)

@@ -1,15 +1,20 @@
 """Decides what one run of `fix` will do, or why it will do nothing."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torchdoctor.checks.examine import Diagnosis, Inquiry
 from torchdoctor.checks.survey import Survey
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.text import count, listing
+from torchdoctor.installs.hosts import choose_host
+from torchdoctor.installs.model import Install
 from torchdoctor.repair import automatic
-from torchdoctor.repair.planner import Plan
-from torchdoctor.repair.requested import Edits, has_folders_already, plan_edits
+from torchdoctor.repair.named import plan_files, plan_whole
+from torchdoctor.repair.plan import Plan
+from torchdoctor.repair.requested import Edits
+from torchdoctor.repair.scope import Scope
 
 NOTHING_WRITTEN = "Nothing was changed."
 
@@ -17,7 +22,7 @@ NOTHING_WRITTEN = "Nothing was changed."
 def plan_bare(survey: Survey, force: bool) -> list[Plan]:
     """What is broken depends on the shell, so any doubt about the target stops the run."""
     inquiry = survey.inquiry
-    plans = [automatic.plan_repairs(Plan(d, d), inquiry) for d in survey.diagnoses()]
+    plans = [automatic.plan_repairs(plan) for plan in _empty_plans(survey)]
     broken = [plan.before for plan in plans if plan.before.errors or plan.changes]
     if len(broken) > 1 and not survey.paths:
         raise TorchDoctorError(
@@ -28,9 +33,9 @@ def plan_bare(survey: Survey, force: bool) -> list[Plan]:
     for plan in plans:
         if plan.changes and not force and (doubt := automatic.host_doubt(plan.before)):
             fix = automatic.fix_command(plan.before, inquiry)
-            program = "R" if plan.before.install.kind == "r-torch" else "python"
+            program = "R" if plan.install.kind == "r-torch" else "python"
             raise TorchDoctorError(
-                f"will not repair {plan.before.install.root} from this shell: {doubt}",
+                f"will not repair {plan.install.root} from this shell: {doubt}",
                 f"Load the module or environment that you run it with, then: {fix}",
                 f"Or name the program: {fix} --host /path/to/{program}",
                 f"Or accept this shell's view: {fix} --force",
@@ -43,28 +48,37 @@ def plan_requested(survey: Survey, edits: Edits) -> list[Plan]:
     view = survey.world.view
     folders = [path for path in survey.paths if view.is_folder(path)]
     files = [path for path in survey.paths if path not in folders]
-    plans, diagnoses = [], survey.diagnoses()
-    for diagnosis in diagnoses:
-        root = diagnosis.install.root
-        named = [
-            path for path in files if diagnosis is diagnoses[-1] or _belongs_to(diagnosis, path)
-        ]
+    plans = []
+    for plan in _empty_plans(survey):
+        install = plan.install
+        is_last = install is survey.installs[-1]
+        named = [path for path in files if is_last or _belongs_to(view, install, path)]
         files = [path for path in files if path not in named]
-        is_whole = not named or any(
-            view.contains(f, root) or view.contains(root, f) for f in folders
-        )
-        plans.append(plan_edits(diagnosis, survey.inquiry, edits, named, is_whole))
+        is_whole = not named or any(_overlap(view, install.root, folder) for folder in folders)
+        with_files = plan_files(plan, edits, named)
+        plans.append(plan_whole(with_files, edits) if is_whole else with_files)
     if edits.add and not edits.force and len(folders) == len(survey.paths):
         _refuse_if_useless(plans, edits)
     return plans
 
 
-def _belongs_to(diagnosis: Diagnosis, path: str) -> bool:
-    install, view = diagnosis.install, diagnosis.world.view
+def _empty_plans(survey: Survey) -> Iterator[Plan]:
+    for install in survey.installs:
+        # A plan may be written without being examined, and a wrong --host must stop it first.
+        if host := survey.inquiry.hosting.host:
+            choose_host(survey.world, install, host)
+        yield Plan.empty(survey.world, install, survey.inquiry)
+
+
+def _belongs_to(view: FileView, install: Install, path: str) -> bool:
     if path == install.main or path in install.files:
         return True
     homes = () if install.kind == "plain" or install.is_program else install.homes
     return any(view.contains(home, os.path.dirname(path)) for home in homes)
+
+
+def _overlap(view: FileView, first: str, second: str) -> bool:
+    return view.contains(first, second) or view.contains(second, first)
 
 
 def refuse_read_only(plans: Sequence[Plan], inquiry: Inquiry, edits: Edits) -> None:
@@ -83,7 +97,7 @@ def refuse_read_only(plans: Sequence[Plan], inquiry: Inquiry, edits: Edits) -> N
 
 def _refuse_if_useless(plans: Sequence[Plan], edits: Edits) -> None:
     broken = [plan for plan in plans if plan.before.errors]
-    if not broken or any(p.changes or has_folders_already(p.before, edits.add) for p in plans):
+    if not broken or any(p.changes or _has_folders(p.before, edits.add) for p in plans):
         return
     errors = [error for plan in broken for error in plan.before.errors]
     raise TorchDoctorError(
@@ -93,3 +107,12 @@ def _refuse_if_useless(plans: Sequence[Plan], edits: Edits) -> None:
         "To have a repair chosen, leave out --add-path. To add it anyway, use --force.",
         NOTHING_WRITTEN,
     )
+
+
+def _has_folders(diagnosis: Diagnosis, folders: Sequence[str]) -> bool:
+    scope = Scope(diagnosis.world, diagnosis.install)
+    objects = (loaded for session in diagnosis.sessions for loaded in session.all_objects)
+    own = (loaded for loaded in objects if scope.editable(loaded.path))
+    return {entry for loaded in own for entry in loaded.elf.linkage.search_path.entries} >= {
+        *folders
+    }

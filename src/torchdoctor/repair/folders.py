@@ -6,15 +6,11 @@ from collections.abc import Mapping
 
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import FileView
+from torchdoctor.repair.entries import is_origin_relative
 
 _FORCE = "To add it anyway, use --force."
-_ORIGIN = re.compile(r"\$(ORIGIN|\{ORIGIN\})(/|$)")
 # What is left of "$SOME_ROOT/lib64" and its kin when the variable is not set.
 _REMAINDER = re.compile(r"/+(lib|lib64|extras|targets|nvvm|compat)(/|$)")
-
-
-def is_origin_relative(folder: str) -> bool:
-    return _ORIGIN.match(folder) is not None
 
 
 def check_added_folder(view: FileView, folder: str, env: Mapping[str, str]) -> None:

@@ -9,9 +9,9 @@ from torchdoctor.core.findings import Remedy
 
 @dataclass(frozen=True)
 class Outcome:
-    left: tuple[Diagnosis, ...]
     changes: tuple[tuple[Change, str], ...]  # each with its description
     follow_ups: tuple[Remedy, ...]
+    left: tuple[Diagnosis, ...] = ()
     caveats: tuple[str, ...] = ()
     backup_bytes: int = 0
     undo_paths: tuple[str, ...] = ()

@@ -1,7 +1,5 @@
 """Writes an edited copy of an ELF file beside the original, and checks it."""
 
-import errno
-import fcntl
 import importlib.util
 import os
 import stat
@@ -14,21 +12,16 @@ from torchdoctor.core.changes import ElfEdit
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.elf.constants import PT_GNU_STACK
 from torchdoctor.elf.edit.caveats import DO_NOT_STRIP
-from torchdoctor.elf.edit.holes import data_ranges
 from torchdoctor.elf.edit.patch import Patch, SenselessEdit, UnsupportedLayout, WrongResult
 from torchdoctor.elf.edit.plan import plan_patch
 from torchdoctor.elf.edit.request import check_request
 from torchdoctor.elf.image import ElfError, ElfImage
 from torchdoctor.elf.linkage import read_linkage
+from torchdoctor.repair.copying import Progress, copy_file, read_at, syncing, write_at
 
 Engine = Literal["builtin", "lief"]
-Progress = Callable[[int, int], None]  # bytes done, and in all
 
-_FICLONE = 0x40049409
-_KERNEL_CHUNK = 32 << 20
-_BUFFER = 1 << 20
-# How a kernel, a file system or a container's filter says that it has no copy_file_range.
-_NO_KERNEL_COPY = (errno.ENOSYS, errno.EXDEV, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM)
+
 _RELINKED = DO_NOT_STRIP.format("LIEF has laid it out afresh")
 _TRY_LIEF = "try again with --engine lief, which rewrites the whole file"
 
@@ -36,9 +29,9 @@ _TRY_LIEF = "try again with --engine lief, which rewrites the whole file"
 def check_edit(source: str, edit: ElfEdit, engine: Engine = "builtin") -> tuple[str, ...]:
     """The caveats that `write_edited` would return. Writes nothing."""
     with _explained(source, engine), _opened(source) as (_, image):
-        return (
-            (_RELINKED,) if _will_relink(image, edit, engine) else plan_patch(image, edit).caveats
-        )
+        if _will_relink(image, edit, engine):
+            return (_RELINKED,)
+        return plan_patch(image, edit).caveats
 
 
 def write_edited(
@@ -47,19 +40,29 @@ def write_edited(
     edit: ElfEdit,
     engine: Engine = "builtin",
     progress: Progress | None = None,
+    on_written: Callable[[], None] = lambda: None,
 ) -> tuple[str, ...]:
-    """Creates `destination` with mode 0600, synced and verified, or leaves nothing behind."""
+    """Creates `destination` with mode 0600 and verifies it, or leaves nothing behind.
+
+    `on_written` is called when its bytes are final. The caller syncs it, with its metadata.
+    """
     with _explained(source, engine), _opened(source) as (original, image):
-        report = progress or (lambda done, total: None)
         is_relinked = _will_relink(image, edit, engine)
         patch = _relinked(source, image, edit) if is_relinked else plan_patch(image, edit)
-        with _created(destination) as copy:
-            report(0, image.size)
+        with _created(destination) as copy, syncing(copy, image.size) as start_sync:
+
+            def advance(done: int, total: int) -> None:
+                if done:
+                    start_sync()
+                if progress:
+                    progress(done, total)
+
+            advance(0, image.size)
             if not is_relinked:
-                _copy(original, copy, image.size, report)
+                copy_file(original, copy, image.size, advance)
             _apply(patch, copy)
-            os.fsync(copy)
-            report(image.size, image.size)
+            advance(image.size, image.size)
+            on_written()
             _verify(original, copy, edit, is_relinked)
         return patch.caveats
 
@@ -118,7 +121,7 @@ def _opened(source: str) -> Iterator[tuple[int, ElfImage]]:
         raise SenselessEdit("is not a regular file")
     descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        yield descriptor, ElfImage(partial(_read, descriptor), os.fstat(descriptor).st_size)
+        yield descriptor, ElfImage(partial(read_at, descriptor), os.fstat(descriptor).st_size)
     finally:
         os.close(descriptor)
 
@@ -141,51 +144,4 @@ def _created(destination: str) -> Iterator[int]:
 def _apply(patch: Patch, descriptor: int) -> None:
     os.ftruncate(descriptor, patch.size)
     for offset, data in patch.writes:
-        _write(descriptor, offset, data)
-
-
-def _copy(source: int, destination: int, size: int, progress: Progress) -> None:
-    try:
-        fcntl.ioctl(destination, _FICLONE, source)
-    except OSError:  # a real fault will show again in the plain copy
-        for start, end in data_ranges(source, size):
-            at = start
-            while at < end:
-                at += _copy_some(source, destination, at, end - at)
-                progress(at, size)
-
-
-def _copy_some(source: int, destination: int, offset: int, length: int) -> int:
-    try:
-        # Python lacks the call when it was built against an old glibc, as conda's is.
-        if hasattr(os, "copy_file_range") and (
-            done := os.copy_file_range(
-                source, destination, min(length, _KERNEL_CHUNK), offset, offset
-            )
-        ):
-            return done
-    except OSError as error:
-        if error.errno not in _NO_KERNEL_COPY:
-            raise
-    data = _read(source, offset, min(length, _BUFFER))
-    if not data:
-        raise ElfError("was cut short while it was being read")
-    _write(destination, offset, data)
-    return len(data)
-
-
-def _read(descriptor: int, offset: int, length: int) -> bytes:
-    chunks = []
-    while length > 0 and (chunk := os.pread(descriptor, length, offset)):
-        chunks.append(chunk)
-        offset, length = offset + len(chunk), length - len(chunk)
-    return b"".join(chunks)
-
-
-def _write(descriptor: int, offset: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        done = os.pwrite(descriptor, rest, offset)
-        if not done:
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        rest, offset = rest[done:], offset + done
+        write_at(descriptor, offset, data)

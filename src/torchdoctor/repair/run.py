@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torchdoctor.checks.examine import examine
+from torchdoctor.checks.examine import Diagnosis, examine
 from torchdoctor.checks.survey import Survey
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.text import command
 from torchdoctor.repair import automatic, fixing, writing
+from torchdoctor.repair.descriptions import describe
 from torchdoctor.repair.outcome import Outcome
-from torchdoctor.repair.planner import Plan
-from torchdoctor.repair.proposals import describe
+from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.requested import Edits
 from torchdoctor.repair.rewrite import Engine
-from torchdoctor.repair.store.transaction import FileProgress, transaction
+from torchdoctor.repair.store.staging import FileProgress
+from torchdoctor.repair.store.transaction import transaction
 
 
 def rehearse(survey: Survey, edits: Edits, engine: Engine) -> Outcome:
@@ -32,14 +35,14 @@ def carry_out(
     roots = writing.locked_roots(plans)
     if not roots:  # nothing is written, not even a lock
         return replace(_forecast(plans), caveats=recovered or ())
-    with transaction(roots) as held:
+    paths = [change.path for change in writing.disk_changes(plans)]
+    with transaction(roots, paths=paths) as held:
         plans = _plan(look(), edits)  # another run may have come first
-        forecast = _forecast(plans)
+        outcome = _in_words(plans)
         applied = held.apply(writing.disk_changes(plans), engine, progress)
-    world = look().world
     return replace(
-        forecast,
-        left=tuple(examine(world, plan.before.install, survey.inquiry) for plan in plans),
+        outcome,
+        left=_look_again(look, plans, roots),
         caveats=(*(recovered or ()), *held.recovered, *applied.caveats),
         backup_bytes=applied.backup_bytes,
         undo_paths=tuple(roots),
@@ -52,9 +55,26 @@ def _plan(survey: Survey, edits: Edits) -> list[Plan]:
     return plans
 
 
-def _forecast(plans: Sequence[Plan]) -> Outcome:
+def _in_words(plans: Sequence[Plan]) -> Outcome:
     return Outcome(
-        left=tuple(plan.after for plan in plans),
-        changes=tuple((c, describe(plan.before, c)) for plan in plans for c in plan.changes),
+        changes=tuple((c, describe(plan.world, c)) for plan in plans for c in plan.changes),
         follow_ups=tuple(filter(None, map(automatic.cmake_remedy, plans))),
     )
+
+
+def _forecast(plans: Sequence[Plan]) -> Outcome:
+    return replace(_in_words(plans), left=tuple(plan.after for plan in plans))
+
+
+def _look_again(
+    look: Callable[[], Survey], plans: Sequence[Plan], roots: Sequence[str]
+) -> tuple[Diagnosis, ...]:
+    try:
+        now = look()
+        return tuple(examine(now.world, plan.install, now.inquiry) for plan in plans)
+    except TorchDoctorError as error:
+        raise TorchDoctorError(
+            f"the changes were made, but the scan after them failed: {error.message}",
+            *error.hints,
+            f"To take them back: {command('torchdoctor', 'undo', *roots)}",
+        ) from error

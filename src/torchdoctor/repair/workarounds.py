@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core import cures
-from torchdoctor.repair.proposals import Proposal
+from torchdoctor.repair.plan import Proposal
 
 
 def environment_proposals(diagnosis: Diagnosis, cure: cures.Cure) -> Iterator[Proposal]:

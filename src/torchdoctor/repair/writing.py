@@ -8,7 +8,7 @@ from torchdoctor.core.changes import Change, EditElf
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import is_inside
 from torchdoctor.installs.model import Install, World
-from torchdoctor.repair.planner import Plan
+from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.rewrite import Engine, check_edit
 from torchdoctor.repair.store.transaction import has_interrupted_run, transaction
 
@@ -35,7 +35,7 @@ def settle_interrupted(world: World, installs: Iterable[Install]) -> tuple[str, 
 def disk_changes(plans: Sequence[Plan]) -> list[Change]:
     changes: dict[str, Change] = {}
     for plan in plans:
-        view = plan.before.world.view
+        view = plan.world.view
         for change in plan.changes:
             if view.disk.sysroot and isinstance(change, EditElf) and view.is_link(change.path):
                 raise TorchDoctorError(
@@ -50,7 +50,7 @@ def locked_roots(plans: Sequence[Plan]) -> list[str]:
     """The least that must be locked, and written to, for the plans' changes."""
     needed = []
     for plan in plans:
-        world, install = plan.before.world, plan.before.install
+        world, install = plan.world, plan.install
         own = roots_of(world, install)
         site = world.view.disk.sysroot + world.view.real(os.path.dirname(install.root))
         for change in disk_changes([plan]):

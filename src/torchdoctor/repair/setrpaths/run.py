@@ -16,10 +16,9 @@ from torchdoctor.repair.setrpaths.edits import decide
 from torchdoctor.repair.setrpaths.request import Request
 from torchdoctor.repair.setrpaths.walk import Found, walk
 from torchdoctor.repair.store.session import explained
+from torchdoctor.repair.store.staging import FileProgress, Rewrite
 from torchdoctor.repair.store.transaction import (
     Applied,
-    FileProgress,
-    Rewrite,
     has_interrupted_run,
     transaction,
 )
@@ -61,7 +60,7 @@ def set_rpaths(
         ]
         if not roots:
             return Outcome(request, {}, plan.skipped)
-        with transaction(roots, "setrpaths") as work:
+        with transaction(roots, "setrpaths", wanted) as work:
             plan = _plan(walk(paths), request)  # another run may have come first
             archives = [
                 ArchivePatch(path, request, engine, partial(progress, path))

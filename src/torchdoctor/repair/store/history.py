@@ -1,11 +1,12 @@
 """Compares what the journals say with what is there now."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from torchdoctor.repair.store.journal import Entry, read_journal
+from torchdoctor.repair.store.digests import Method, method_for
+from torchdoctor.repair.store.journal import Entry, Journals, read_journal
 from torchdoctor.repair.store.layout import Store, stores_above
 from torchdoctor.repair.store.state import ABSENT, State, release_stamp, state_of
 
@@ -25,23 +26,38 @@ class Trace:
 def load(stores: Iterable[Store]) -> dict[Store, list[Entry]]:
     """The journals of `stores`, and of those inside them that speak of the same folders."""
     journals: dict[Store, list[Entry]] = {}
-    queue, above = list(stores), cache(stores_above)
+    queue, above = list(stores), cache(_readable_above)
     while queue:
         store = queue.pop()
         if store not in journals:
             journals[store] = read_journal(store)
             for folder in {os.path.dirname(entry.step.path) for entry in journals[store]}:
-                queue += [other for other in above(folder) if _is_readable(other)]
+                queue += above(folder)
     return journals
+
+
+def load_around(stores: Iterable[Store], paths: Iterable[str]) -> dict[Store, list[Entry]]:
+    """The journals of `stores`, and the others that may speak of `paths`."""
+    folders = {os.path.dirname(path) for path in paths}
+    return load({*stores, *(store for folder in folders for store in _readable_above(folder))})
+
+
+def methods(journals: Journals) -> Callable[[str], Method]:
+    """How to digest a path. One method for all of its past lets its states be compared."""
+    by_path = _by_path(entry for own in journals.values() for entry in own)
+
+    def method_of(path: str) -> Method:
+        size = os.path.getsize(path) if os.path.isfile(path) else 0
+        return _method_of(by_path.get(path, ())) or method_for(size)
+
+    return method_of
 
 
 def trace(entries: Iterable[Entry], *, quick: bool = False) -> list[Trace]:
     """`quick` trusts a file's size and age. Never overwrite anything on its word."""
-    by_path: dict[str, list[Entry]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.run, reverse=True):
-        by_path.setdefault(entry.step.path, []).append(entry)
+    by_path = _by_path(entries)
     now = {
-        path: state_of(path, own[0].step.after if quick else ABSENT)
+        path: state_of(path, _method_of(own) or "sha256", own[0].step.after if quick else ABSENT)
         for path, own in by_path.items()
     }
     stamp = cache(release_stamp)
@@ -87,5 +103,18 @@ def _follow(path: str, now: State, entries: list[Entry], outdated: list[Entry]) 
     return Trace(path, now, tuple(chain), tuple(reverted), tuple(rest), bool(outdated))
 
 
-def _is_readable(store: Store) -> bool:
-    return os.access(store.journal, os.R_OK)
+def _by_path(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Newest first."""
+    by_path: dict[str, list[Entry]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.run, reverse=True):
+        by_path.setdefault(entry.step.path, []).append(entry)
+    return by_path
+
+
+def _method_of(entries: Iterable[Entry]) -> Method | None:
+    states = (state for entry in entries for state in (entry.step.after, entry.step.before))
+    return next((state.method for state in states if state.kind == "file"), None)
+
+
+def _readable_above(folder: str) -> list[Store]:
+    return [store for store in stores_above(folder) if os.access(store.journal, os.R_OK)]

@@ -6,7 +6,7 @@ Anyone who can write to the install can write these, so every field is checked o
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,10 +14,11 @@ from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import decode_text
 from torchdoctor.core.text import command
 from torchdoctor.repair.store import STORE_NAME
+from torchdoctor.repair.store.digests import Method
 from torchdoctor.repair.store.layout import Store, require_plain_folder
 from torchdoctor.repair.store.state import ABSENT, State
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 256 << 20
 T = TypeVar("T")
 
@@ -58,6 +59,9 @@ class Plan:
     command: str
     peers: tuple[Store, ...]  # the other stores of the same run
     steps: tuple[Step, ...]
+
+
+Journals = Mapping[Store, Sequence[Entry]]
 
 
 def read_journal(store: Store, path: str | None = None) -> list[Entry]:
@@ -121,7 +125,7 @@ def _state_fields(state: State) -> dict[str, object] | None:
     if state.kind == "link":
         return {"link": state.target, "owner": state.owner, "group": state.group}
     if state.kind == "file":
-        return {"sha256": state.sha256, "size": state.size, "modified": state.modified}
+        return {state.method: state.digest, "size": state.size, "modified": state.modified}
     return None
 
 
@@ -134,8 +138,8 @@ def _read(store: Store, path: str, parse: Callable[[Any], T]) -> T | None:
         version = _field(document, "format", int)
         if version > FORMAT:
             raise TorchDoctorError(
-                f"{path} is in format {version}, and this torchdoctor reads only format {FORMAT}",
-                "A newer release wrote it. Upgrade with: pip install --upgrade torchdoctor",
+                f"{path} is in format {version}, and this torchdoctor reads up to format {FORMAT}",
+                "A newer release wrote it. Run the command with that release.",
             )
         if version < 1:
             raise ValueError(f"there is no format {version}")
@@ -178,8 +182,9 @@ def _state(step: Any, name: str) -> State:
         if not (-1 <= owner < 2**32 and -1 <= group < 2**32):
             raise ValueError("a link has an impossible owner")
         return State("link", target=_text(item["link"]), owner=owner, group=group)
-    size, digest = _field(item, "size", int), _field(item, "sha256", str)
-    return State("file", size, digest, modified=_field(item, "modified", int, 0))
+    method: Method = "crc32s" if "crc32s" in item else "sha256"
+    size, digest = _field(item, "size", int), _field(item, method, str)
+    return State("file", size, digest, method, modified=_field(item, "modified", int, 0))
 
 
 def _path(store: Store, item: Any, name: str) -> str:

@@ -96,7 +96,7 @@ def _name(line: bytes) -> str:
 def _row(name: str, state: State, ending: bytes) -> bytes:
     if state == ABSENT:
         return b""
-    digest = base64.urlsafe_b64encode(bytes.fromhex(state.sha256)).rstrip(b"=").decode()
+    digest = base64.urlsafe_b64encode(bytes.fromhex(state.digest)).rstrip(b"=").decode()
     text = io.StringIO()
     csv.writer(text).writerow([name, *([f"sha256={digest}", state.size] if digest else ["", ""])])
     return os.fsencode(text.getvalue().removesuffix("\r\n")) + ending

@@ -4,14 +4,15 @@ import errno
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import ancestors
 from torchdoctor.core.text import printable
-from torchdoctor.repair.store.layout import Store, listdir, stores_above
+from torchdoctor.repair.store.layout import Store, listdir
 from torchdoctor.repair.store.lock import locked
 from torchdoctor.repair.store.settle import partners, recover
 
@@ -44,8 +45,12 @@ class Session:
 
 
 @contextmanager
-def session(stores: Iterable[Store]) -> Iterator[Session]:
-    wanted = set(stores)
+def session(stores: Iterable[Store], paths: Iterable[str] = ()) -> Iterator[Session]:
+    """`paths` are those that the run expects to change.
+
+    Each run takes its own locks and then looks for other runs', so of two, one sees the other.
+    """
+    wanted, folders = set(stores), {os.path.dirname(path) for path in paths}
     announce = cache(_announce)
     with _THREADS:
         while True:
@@ -55,7 +60,7 @@ def session(stores: Iterable[Store]) -> Iterator[Session]:
                     with explained(f"cannot write to {store.home}"):
                         checks.append(stack.enter_context(locked(store, partial(announce, store))))
                 with explained("an interrupted run could not be finished or rolled back"):
-                    if more := _entangled(ordered) - wanted:
+                    if more := _entangled(ordered, folders) - wanted:
                         wanted |= more
                         continue
                     recovered = recover(ordered)
@@ -76,16 +81,14 @@ def explained(what: str, *hints: str) -> Iterator[None]:
         raise TorchDoctorError(f"{what}: {reason}{where}", *hints, *advice) from error
 
 
-def _entangled(stores: Iterable[Store]) -> set[Store]:
-    """Stores of runs that reach the same files from a folder above or just below."""
-    found = set()
-    for store in stores:
-        below = [Store(os.path.join(store.home, name)) for name in listdir(store.home)]
-        for other in (*stores_above(store.home), *below):
-            if other.is_busy() and other.is_writable() and not os.path.islink(other.home):
-                found.add(other)
-        found.update(partners(store))
-    return found
+def _entangled(stores: Sequence[Store], folders: Iterable[str]) -> set[Store]:
+    """Stores of runs that reach the same files: from above, from just below, or from `folders`."""
+    homes = [store.home for store in stores]
+    near = {above for folder in (*homes, *folders) for above in ancestors(folder)}
+    near.update(os.path.join(home, name) for home in homes for name in listdir(home))
+    busy = (other for other in map(Store, near) if other.is_busy())
+    found = {other for other in busy if other.is_writable() and not os.path.islink(other.home)}
+    return found.union(*map(partners, stores))
 
 
 def _announce(store: Store) -> None:

@@ -14,7 +14,7 @@ from torchdoctor.core.text import command
 from torchdoctor.repair.store.files import remove, remove_if_empty, sync_folder
 from torchdoctor.repair.store.journal import Plan, Step, read_journal, read_plan
 from torchdoctor.repair.store.layout import Store, require_plain_folder
-from torchdoctor.repair.store.state import ABSENT, state_of
+from torchdoctor.repair.store.state import ABSENT, is_in_state
 
 
 class Pending:
@@ -109,11 +109,11 @@ def _roll_back(store: Store, plan: Plan) -> None:
     pending = Pending(store)
     for step in reversed(plan.steps):
         never_swapped = os.path.lexists(pending.new(step.number))
-        if never_swapped or state_of(step.path) != step.after:
+        if never_swapped or not is_in_state(step.path, step.after):
             continue  # it is the old one, or somebody has replaced it since
         if step.before == ABSENT:
             os.unlink(step.path)
-        elif state_of(pending.old(step.number), step.before) == step.before:
+        elif is_in_state(pending.old(step.number), step.before, quick=True):
             os.rename(pending.old(step.number), step.path)
         elif os.path.lexists(pending.old(step.number)) or step.after != ABSENT:
             raise TorchDoctorError(

@@ -6,9 +6,9 @@ import stat
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torchdoctor.repair.store.digests import Method, digest_of
 from torchdoctor.repair.store.layout import is_reachable
 
-CHUNK = 1 << 20
 _VERSION_FILES = ("DESCRIPTION", "build-version", "build-hash", "version.py")
 
 
@@ -18,7 +18,8 @@ class State:
 
     kind: Literal["absent", "file", "link", "other"]
     size: int = 0
-    sha256: str = ""
+    digest: str = ""
+    method: Method = "sha256"
     target: str = ""
     modified: int = field(default=0, compare=False)  # of a file, in nanoseconds
     owner: int = field(default=-1, compare=False)  # of a link, which has no backup to hold it
@@ -29,7 +30,7 @@ ABSENT = State("absent")
 OTHER = State("other")
 
 
-def state_of(path: str, likely: State = ABSENT) -> State:
+def state_of(path: str, method: Method = "sha256", likely: State = ABSENT) -> State:
     """With `likely`, a file of that size and age is taken for it without being read."""
     if not is_reachable(path):
         return OTHER
@@ -43,15 +44,12 @@ def state_of(path: str, likely: State = ABSENT) -> State:
         return OTHER
     if likely.kind == "file" and (likely.size, likely.modified) == (info.st_size, info.st_mtime_ns):
         return likely
-    return State("file", info.st_size, sha256_of(path), modified=info.st_mtime_ns)
+    return State("file", info.st_size, digest_of(path, method), method, modified=info.st_mtime_ns)
 
 
-def sha256_of(path: str) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-    return digest.hexdigest()
+def is_in_state(path: str, state: State, *, quick: bool = False) -> bool:
+    """`quick` trusts a file's size and age."""
+    return state_of(path, state.method, state if quick else ABSENT) == state
 
 
 def signature(path: str) -> tuple[int, ...]:
@@ -66,5 +64,5 @@ def signature(path: str) -> tuple[int, ...]:
 def release_stamp(root: str) -> str:
     """Differs once another release is installed at `root`. Empty for a plain folder."""
     paths = [os.path.join(root, name) for name in _VERSION_FILES]
-    digests = [sha256_of(p) for p in paths if os.path.isfile(p) and os.access(p, os.R_OK)]
+    digests = [digest_of(p) for p in paths if os.path.isfile(p) and os.access(p, os.R_OK)]
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests else ""

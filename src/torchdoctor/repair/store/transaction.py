@@ -1,10 +1,9 @@
 """Writes a plan's changes, all or nothing, and records how to take them back."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 from torchdoctor.core.changes import Change, EditElf, Link, MoveAside
@@ -12,29 +11,16 @@ from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import FileView, is_inside
 from torchdoctor.core.text import command, count, size
 from torchdoctor.elf.file import ElfStore
-from torchdoctor.repair.rewrite import Engine, check_edit, write_edited
+from torchdoctor.repair.rewrite import Engine, check_edit
 from torchdoctor.repair.store import STORE_NAME, history, record
 from torchdoctor.repair.store.batch import Batch, batch
 from torchdoctor.repair.store.caveats import merged
-from torchdoctor.repair.store.files import make_link, write_new
-from torchdoctor.repair.store.journal import Entry
+from torchdoctor.repair.store.files import write_new
+from torchdoctor.repair.store.journal import Entry, Journals
 from torchdoctor.repair.store.layout import Store, is_reachable, stores_above
-from torchdoctor.repair.store.metadata import copy_metadata
 from torchdoctor.repair.store.session import Session, session
-from torchdoctor.repair.store.state import ABSENT, OTHER, State, release_stamp, state_of
-
-FileProgress = Callable[[str, int, int], None]  # path, bytes done, bytes in all
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    """Replace a file with what `write` creates at the path it is given, if it creates anything.
-
-    `write` returns caveats. It may keep scratch files under longer names beside that path.
-    """
-
-    path: str
-    write: Callable[[str], Sequence[str]]
+from torchdoctor.repair.store.staging import FileProgress, Rewrite, Stager
+from torchdoctor.repair.store.state import State, release_stamp
 
 
 @dataclass(frozen=True)
@@ -52,10 +38,12 @@ def has_interrupted_run(root: str) -> bool:
 
 
 @contextmanager
-def transaction(roots: Sequence[str], name: str = "fix") -> Iterator["Transaction"]:
-    """Waits for other runs in `roots`, and settles any that was interrupted."""
+def transaction(
+    roots: Sequence[str], name: str = "fix", paths: Iterable[str] = ()
+) -> Iterator["Transaction"]:
+    """Waits for other runs in `roots` or around `paths`, and settles any that was interrupted."""
     homes = {root: _store_for(root) for root in map(os.path.realpath, roots)}
-    with session(homes.values()) as held:
+    with session(homes.values(), paths) as held:
         yield Transaction(held, homes, name)
 
 
@@ -74,17 +62,15 @@ class Transaction:
         progress: FileProgress | None = None,
     ) -> Applied:
         changes = [change for change in changes if not _is_made(change)]
-        roots = [self._root_of(change.path) for change in changes]
-        for change in changes:  # a refusal should not wait for gigabytes to be copied
+        roots = {change.path: self._root_of(change.path) for change in changes}
+        for change in changes[1:]:  # a refusal should not wait for gigabytes to be copied
             if isinstance(change, EditElf):
                 check_edit(os.path.realpath(change.path), change.edit, engine)
-        added: list[Entry] = []
         with batch(self._session, self._name) as work:
-            for change, root in zip(changes, roots, strict=True):
-                added += self._stage(work, change, root, engine, progress)
-            added = self._with_records(work, added)
+            known = history.load_around((self._homes[root] for root in roots.values()), roots)
+            added = self._stage(Stager(work, engine, progress), changes, roots, known)
             if added:
-                work.commit(self._journals(work, added))
+                work.commit(_journals(work, known, added))
         return Applied(
             (*merged(work.file_caveats), *dict.fromkeys(work.caveats)),
             history.backup_bytes(added),
@@ -104,65 +90,59 @@ class Transaction:
 
     def _stage(
         self,
-        work: Batch,
-        change: Change | Rewrite,
-        root: str,
-        engine: Engine = "builtin",
-        progress: FileProgress | None = None,
+        stager: Stager,
+        changes: Sequence[Change | Rewrite],
+        roots: Mapping[str, str],
+        known: Journals,
     ) -> list[Entry]:
-        store, path = self._homes[root], change.path
-        staged = work.claim(store, path)
-        with ThreadPoolExecutor(1) as pool:  # hashing the original takes as long as copying it
-            original = pool.submit(state_of, path)
-            if isinstance(change, Link):
-                make_link(staged, State("link", target=change.target))
-            elif isinstance(change, EditElf):
-                source, report = os.path.realpath(path), progress and partial(progress, path)
-                work.file_caveats[path] = write_edited(source, staged, change.edit, engine, report)
-            elif isinstance(change, Rewrite):
-                work.caveats += change.write(staged)
-            after = state_of(staged)
-            before = original.result()
-        if before == OTHER:
-            raise TorchDoctorError(f"{path} is neither a file nor a symlink, so it is left alone")
-        if before == after or (after == ABSENT and not isinstance(change, MoveAside)):
-            return []
-        if after.kind == "file":
-            copy_metadata(path, staged)
-        step = work.add(store, path, before, after)
-        return [Entry(store, step, work.run, self._name, root, release_stamp(root))]
+        """Stages the changes, and then the RECORD of each wheel that they touch."""
+        entries: list[Entry] = []
+        rows: dict[str, dict[str, State]] = {}
+        method_of, stamp_of = history.methods(known), cache(release_stamp)
 
-    def _with_records(self, work: Batch, entries: list[Entry]) -> list[Entry]:
-        """Stages the RECORD of each wheel that `entries` touch, and ties them to it."""
-        wheels: dict[str | None, list[Entry]] = {}
-        for entry in entries:
-            packages = self._packages_around(os.path.dirname(entry.step.path))
-            path = packages.record_of(entry.step.path) if packages else None
-            if path and not (is_reachable(path) and is_inside(path, entry.store.home)):
-                work.caveats.append(f"{path} lies outside the install, so it is now out of date.")
-                path = None
-            wheels.setdefault(path, []).append(replace(entry, record=path))
-        for path, own in wheels.items():
-            if path:
-                rewrite = Rewrite(path, partial(_write_record, path, tuple(own)))
-                own.extend(replace(e, record=path) for e in self._stage(work, rewrite, own[0].root))
-        return [entry for own in wheels.values() for entry in own]
+        def stage(change: Change | Rewrite, root: str, listed_in: str | None) -> None:
+            store, methods = self._homes[root], [method_of(change.path)]
+            if staged := stager.stage(
+                store, change, [*methods, "sha256"] if listed_in else methods
+            ):
+                run, stamp = stager.work.run, stamp_of(root)
+                entries.append(Entry(store, staged.step, run, self._name, root, stamp, listed_in))
+                if listed_in and listed_in != change.path:
+                    rows.setdefault(listed_in, {})[change.path] = staged.after["sha256"]
 
-    def _journals(self, work: Batch, added: list[Entry]) -> dict[Store, list[Entry]]:
-        stores = sorted({entry.store for entry in added})
-        known = history.load(stores)
-        traces = history.trace((e for own in known.values() for e in own), quick=True)
-        journals = {store: history.refreshed(known[store], traces) for store in stores}
-        for store, entries in journals.items():
-            if stale := [entry for entry in entries if entry.stale]:
-                work.caveats.append(
-                    f"{count(len(stale), 'earlier change')} in {store.home} can no longer be "
-                    "undone, since the files were reinstalled or replaced. Their backups take "
-                    f"{size(history.backup_bytes(stale))}; "
-                    f"{command('torchdoctor', 'undo', '--forget', store.home)} drops all backups."
-                )
-            entries += [entry for entry in added if entry.store == store]
-        return journals
+        for change in changes:
+            root = roots[change.path]
+            stage(change, root, self._record_of(stager.work, change.path, self._homes[root]))
+        for path, states in rows.items():
+            stage(Rewrite(path, partial(_write_record, path, states)), roots[min(states)], path)
+        return entries
+
+    def _record_of(self, work: Batch, path: str, store: Store) -> str | None:
+        packages = self._packages_around(os.path.dirname(path))
+        found = packages.record_of(path) if packages else None
+        if found and not (is_reachable(found) and is_inside(found, store.home)):
+            work.caveats.append(f"{found} lies outside the install, so it is now out of date.")
+            return None
+        return found
+
+
+def _journals(work: Batch, known: Journals, added: Sequence[Entry]) -> Journals:
+    """The journal of each store that gets entries, brought up to date."""
+    earlier = {store: known[store] for store in sorted({entry.store for entry in added})}
+    paths = {entry.step.path for entries in earlier.values() for entry in entries}
+    related = (entry for own in known.values() for entry in own if entry.step.path in paths)
+    traces = history.trace(related, quick=True)
+    journals = {store: history.refreshed(entries, traces) for store, entries in earlier.items()}
+    for store, entries in journals.items():
+        if stale := [entry for entry in entries if entry.stale]:
+            work.caveats.append(
+                f"{count(len(stale), 'earlier change')} in {store.home} can no longer be "
+                "undone, since the files were reinstalled or replaced. Their backups take "
+                f"{size(history.backup_bytes(stale))}; "
+                f"{command('torchdoctor', 'undo', '--forget', store.home)} drops all backups."
+            )
+        entries += [entry for entry in added if entry.store == store]
+    return journals
 
 
 def _store_for(root: str) -> Store:
@@ -180,10 +160,10 @@ def _is_made(change: Change | Rewrite) -> bool:
     return isinstance(change, MoveAside) and not os.path.lexists(change.path)
 
 
-def _write_record(path: str, entries: Sequence[Entry], destination: str) -> tuple[str, ...]:
+def _write_record(path: str, states: Mapping[str, State], destination: str) -> tuple[str, ...]:
     packages = os.path.dirname(os.path.dirname(path))
-    states = {os.path.relpath(entry.step.path, packages): entry.step.after for entry in entries}
+    rows = {os.path.relpath(file, packages): state for file, state in states.items()}
     old = record.read(path)
-    if (new := record.updated(old, states)) != old:
+    if (new := record.updated(old, rows)) != old:
         write_new(destination, new)
     return ()

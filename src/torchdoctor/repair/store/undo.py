@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchdoctor.core.errors import TorchDoctorError
@@ -12,13 +12,11 @@ from torchdoctor.repair.store import history
 from torchdoctor.repair.store.batch import Batch, batch
 from torchdoctor.repair.store.files import clone, make_link, remove
 from torchdoctor.repair.store.history import Trace
-from torchdoctor.repair.store.journal import Entry, Step
+from torchdoctor.repair.store.journal import Entry, Journals, Step
 from torchdoctor.repair.store.layout import Store, listdir
 from torchdoctor.repair.store.selection import Scope, scope_of, select
 from torchdoctor.repair.store.session import Session, explained, session
-from torchdoctor.repair.store.state import state_of
-
-Journals = Mapping[Store, Sequence[Entry]]
+from torchdoctor.repair.store.state import is_in_state
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def undo(paths: Sequence[str], *, forget: bool = False, nearby: Sequence[str] = 
                 raise TorchDoctorError(f"{path} does not exist")
         stores = _concerned(list(scopes.values()))
         while stores:
-            with session(stores) as held:
+            with session(stores, (e.step.path for e in _choose(list(scopes.values()))[1])) as held:
                 if (now := _concerned(list(scopes.values()))) <= set(held.stores):
                     journals, chosen = _choose(list(scopes.values()))
                     return (_forget if forget else _restore)(held, journals, chosen)
@@ -145,10 +143,10 @@ def _stage(work: Batch, past: Trace) -> Step:
     first = past.chain[-1]
     original = first.step.before
     staged = work.claim(first.store, past.path)
-    if state_of(past.path, past.now) != past.now:  # in the time that reading the others took
+    if not is_in_state(past.path, past.now, quick=True):  # reading the others took time
         raise TorchDoctorError(f"something else is changing {past.path}", "Run the command again.")
     if first.backup:
-        if state_of(first.backup) != original:
+        if not is_in_state(first.backup, original):
             raise TorchDoctorError(
                 f"nothing was undone: the backup of {past.path} is missing or has been altered",
                 f"It should be {first.backup}",

@@ -1,0 +1,130 @@
+"""Plans the edits that the user named: which files get them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+from torchdoctor.checks.examine import Diagnosis
+from torchdoctor.core.changes import EditElf, ElfEdit, SearchPath, entry_key
+from torchdoctor.core.cures import ClearStack
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.findings import Finding
+from torchdoctor.core.text import command
+from torchdoctor.elf.file import ElfFile
+from torchdoctor.installs.model import World
+from torchdoctor.installs.plain import elf_files
+from torchdoctor.repair.entries import entries_meaning, expanded
+from torchdoctor.repair.plan import Plan, Proposal
+from torchdoctor.repair.planner import Planner
+from torchdoctor.repair.proposals import file_proposals, proposals_of
+from torchdoctor.repair.requested import Edits
+from torchdoctor.repair.scope import Scope, file_to_edit
+from torchdoctor.repair.tactics import APPENDING, path_edits
+
+
+def plan_files(plan: Plan, edits: Edits, named: Sequence[str]) -> Plan:
+    """Each of the `named` files gets every edit, so there is nothing to examine."""
+    return _with(plan, [_named_edit(plan.world, path, edits) for path in named])
+
+
+def plan_whole(plan: Plan, edits: Edits) -> Plan:
+    """In a whole install or folder, an edit goes only to the files that need it."""
+    if edits.remove or edits.interpreter or edits.clear_stack:
+        edited = {change.path for _, proposal in plan.steps for change in proposal.changes}
+        changes = _edits_to(plan.before, _own_files(plan.before), replace(edits, add=()))
+        plan = _with(plan, [change for change in changes if change.path not in edited])
+    plan = Planner(partial(_proposals, edits), accepts_progress=True).extend(plan)
+    if edits.force and edits.add and not plan.changes:
+        plan = _with(plan, _edits_to(plan.after, _blamed(plan.after), Edits(add=edits.add)))
+    return plan
+
+
+def _with(plan: Plan, changes: Sequence[EditElf]) -> Plan:
+    return plan.then(("named",), Proposal("", tuple(changes))) if changes else plan
+
+
+def _named_edit(world: World, path: str, edits: Edits) -> EditElf:
+    elf = world.store.find(path)
+    if elf is None or not elf.image.dynamic:
+        raise TorchDoctorError(
+            f"{path} is not a dynamically linked library or program, so it cannot be edited",
+            f"To see what is wrong with it: {command('torchdoctor', 'scan', path)}",
+        )
+    if edits.interpreter and elf.linkage.interpreter is None:
+        raise TorchDoctorError(f"{path} is a library, and only a program has an interpreter")
+    return EditElf(file_to_edit(world, path), _edit_of(world, path, elf, edits))
+
+
+def _own_files(diagnosis: Diagnosis) -> list[str]:
+    install = diagnosis.install
+    lying = elf_files(diagnosis.world, [install.lib_folder, f"{install.root}/bin"])
+    loaded = [member.path for session in diagnosis.sessions for member in session.all_objects]
+    return [*install.files, *lying, *loaded]
+
+
+def _blamed(diagnosis: Diagnosis) -> list[str]:
+    """With nothing to show that a folder helps, it goes to the files that have errors."""
+    if not diagnosis.errors:
+        return []
+    world = diagnosis.world
+    scope = Scope(world, diagnosis.install)
+    objects = (error.object for error in diagnosis.errors)
+    editable = [path for path in objects if scope.editable(path) and world.store.find(path)]
+    return editable or [diagnosis.install.main]
+
+
+def _edits_to(diagnosis: Diagnosis, paths: Sequence[str], edits: Edits) -> list[EditElf]:
+    """One for each file that may be edited, however many of `paths` lead to it."""
+    world = diagnosis.world
+    scope = Scope(world, diagnosis.install)
+    changes: dict[str, EditElf] = {}
+    for path in dict.fromkeys(paths):
+        target, elf = scope.editable(path), world.store.find(path)
+        if target and elf and target not in changes:
+            changes[target] = EditElf(target, _edit_of(world, path, elf, edits))
+    return list(changes.values())
+
+
+def _edit_of(world: World, path: str, elf: ElfFile, edits: Edits) -> ElfEdit:
+    interpreter = edits.interpreter if elf.linkage.interpreter else None
+    loader = world.store.find(interpreter) if interpreter else None
+    if loader and loader.machine != elf.machine and not edits.force:
+        raise TorchDoctorError(
+            f"{interpreter} is for {loader.machine}, and {path} is for {elf.machine}"
+        )
+    return ElfEdit(
+        _search_path(world, os.path.dirname(path), elf.linkage.search_path, edits),
+        interpreter=interpreter,
+        clear_executable_stack=edits.clear_stack and elf.linkage.wants_executable_stack,
+    )
+
+
+def _search_path(world: World, origin: str, old: SearchPath, edits: Edits) -> SearchPath | None:
+    gone = set[str]()
+    for folder in edits.remove:
+        gone.update(entries_meaning(world.view, old.entries, origin, folder))
+    kept = [entry for entry in old.entries if entry not in gone]
+    present = set(map(entry_key, kept))
+    entries = (*kept, *(folder for folder in edits.add if entry_key(folder) not in present))
+    return None if entries == old.entries else SearchPath(old.tag, entries)
+
+
+def _proposals(edits: Edits, diagnosis: Diagnosis, finding: Finding) -> Iterator[Proposal]:
+    for entry, name in product(edits.add, finding.wanted):
+        yield from _additions(diagnosis, entry, name)
+    for cure in finding.cures:
+        if edits.clear_stack and isinstance(cure, ClearStack):
+            yield from file_proposals(diagnosis, cure)
+
+
+def _additions(diagnosis: Diagnosis, entry: str, name: str) -> Iterator[Proposal]:
+    """The ways to add `entry`, wherever it could hold the library `name`."""
+    view = diagnosis.world.view
+    lookups = (lookup for session in diagnosis.sessions for _, lookup in session.lookups())
+    origins = (lookup.requester.origin for lookup in lookups if lookup.name == name)
+    for folder in dict.fromkeys(expanded(entry, origin) for origin in origins):
+        if view.find(f"{folder}/{name}") or view.find(f"{folder}/glibc-hwcaps"):
+            options = (path_edits(diagnosis, name, folder, t, entry) for t in APPENDING)
+            yield from proposals_of(diagnosis, options)

@@ -1,0 +1,98 @@
+"""Large files, which are digested by another method and synced as they are copied."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import struct
+import zlib
+from pathlib import Path
+
+import pytest
+
+from fixtures import mutate
+from tests.repair.store_cases import apply, assert_record_is_true, loads, rpath, wheel_install
+from tests.support import snapshot
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.repair.store.digests import LARGE_FILE, digest_of
+from torchdoctor.repair.store.undo import undo
+
+SIZE = LARGE_FILE + 1000
+
+
+@pytest.fixture
+def library(build):
+    path = build.lib("liba.so")
+    os.truncate(path, SIZE)
+    return path
+
+
+def journal(folder):
+    return folder / ".torchdoctor/journal.json"
+
+
+def test_the_digest_is_as_documented(library):
+    data, block = library.read_bytes(), 4 << 20
+    sums = [struct.pack(">I", zlib.crc32(data[at : at + block])) for at in range(0, SIZE, block)]
+    assert digest_of(str(library), "crc32s") == hashlib.sha256(b"".join(sums)).hexdigest()
+
+
+@pytest.mark.parametrize("offset", [100, SIZE // 2, SIZE - 1])
+@pytest.mark.parametrize("victim", ["liba.so", "1.bak"])
+def test_one_changed_bit_is_noticed(library, tmp_path, victim, offset):
+    apply([tmp_path], [rpath(library, "/x")])
+    assert "crc32s" in json.loads(journal(tmp_path).read_text())["changes"][0]["after"]
+    path = next(tmp_path.rglob(victim))
+    info = path.stat()
+    with path.open("rb") as file:
+        byte = os.pread(file.fileno(), 1, offset)[0]
+    mutate.poke(path, offset, bytes([byte ^ 1]))
+    os.utime(path, ns=(info.st_atime_ns, info.st_mtime_ns))
+    with pytest.raises(TorchDoctorError, match="nothing was undone"):
+        undo([str(tmp_path)])
+
+
+def test_a_run_on_top_of_one_in_format_1(library, tmp_path):
+    original = digest_of(str(library))
+    apply([tmp_path], [rpath(library, "/one")])
+    (change,) = json.loads(journal(tmp_path).read_text())["changes"]
+    for state, digest in (("before", original), ("after", digest_of(str(library)))):
+        del change[state]["crc32s"]
+        change[state]["sha256"] = digest
+    journal(tmp_path).write_text(json.dumps({"format": 1, "changes": [change]}))
+
+    assert apply([tmp_path], [rpath(library, "/two")]).caveats == ()
+    undo([str(tmp_path)])
+
+    assert digest_of(str(library)) == original and os.listdir(tmp_path) == ["liba.so"]
+
+
+def test_format_2_is_read_for_ever(build, tmp_path):
+    backup = build.file(".torchdoctor/run-20261225T083000.000000Z-0a1b2c/1.bak", "original")
+    for path in (backup, build.file("lib/libtorch_cuda.so", "patched")):
+        os.truncate(path, SIZE)
+    original = digest_of(str(backup))
+    shutil.copy(Path(__file__).with_name("journal-format-2.json"), journal(tmp_path))
+    undo([str(tmp_path)])
+    assert digest_of(str(tmp_path / "lib/libtorch_cuda.so")) == original
+
+
+def test_a_wheels_record_still_gets_the_sha256(build, tmp_path):
+    case, site = wheel_install(build, "site-packages"), tmp_path / "site-packages"
+    os.truncate(case.changes[0].path, SIZE)
+    case.apply()
+    assert loads(build, case.changes[0].path)
+    text = (site / "torch-2.0.dist-info/RECORD").read_text()
+    assert "torch/lib/libtorch.so" in assert_record_is_true(text, lambda n: (site / n).read_bytes())
+
+
+def test_an_error_that_only_an_early_sync_sees_stops_the_run(library, tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    before = snapshot(tmp_path)
+    monkeypatch.setattr(os, "fdatasync", fail)
+    with pytest.raises(TorchDoctorError, match="nothing was changed: Input/output error"):
+        apply([tmp_path], [rpath(library, "/x")])
+    assert snapshot(tmp_path) == before
