@@ -3,10 +3,20 @@ VENV := .venv
 BIN := $(VENV)/bin
 export TORCHDOCTOR_BEDS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torchdoctor-beds
 
-.PHONY: demo test check beds test-real bench fuzz clean
+.PHONY: demo wheel zipapp docs test check beds test-real bench fuzz clean
 
 demo: $(VENV)/.run
 	@$(BIN)/python -m fixtures.demo
+
+wheel: $(VENV)/pyvenv.cfg
+	@rm -f dist/torchdoctor-*.whl
+	$(BIN)/pip wheel -q --no-deps -w dist .
+
+zipapp: wheel
+	$(BIN)/python -m tools.zipapp dist/torchdoctor-*.whl dist/torchdoctor.pyz $(ARGS)
+
+docs: $(VENV)/.run
+	$(BIN)/python -m tools.docs
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto
@@ -31,10 +41,12 @@ fuzz: $(VENV)/.fuzz
 	$(BIN)/python -m fuzz $(ARGS)
 
 clean:
-	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+	rm -rf $(VENV) dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
 
-$(VENV)/.run: pyproject.toml
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -q -e .
 	@touch $@
 

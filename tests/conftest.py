@@ -1,6 +1,7 @@
 import pytest
 
 from fixtures.builder import Builder
+from tests.release import Release
 from tests.shell import Shell
 
 
@@ -17,3 +18,8 @@ def build(tmp_path, build_cache):
 @pytest.fixture
 def shell(build, monkeypatch):
     return Shell(build, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("release"))

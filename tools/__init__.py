@@ -1,0 +1,1 @@
+"""What builds the zipapp and the generated pages of the manual."""

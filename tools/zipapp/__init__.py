@@ -1,0 +1,1 @@
+"""`make zipapp`: torchdoctor and its dependencies as one file. `inside/` is what starts it."""
