@@ -43,8 +43,14 @@ def try_input(parser: Parser, data: bytes) -> None:
     """Raises whatever the parser should not have."""
     from torchdoctor import TorchDoctorError  # late, so that atheris can instrument the package
 
-    with _limited_time(), _limited_memory(), contextlib.suppress(TorchDoctorError):
+    with within_limits(), contextlib.suppress(TorchDoctorError):
         parser.feed(data)
+
+
+@contextlib.contextmanager
+def within_limits() -> Iterator[None]:
+    with _limited_time(), _limited_memory():
+        yield
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from fuzz import harness
 from fuzz.mutations import mutated
 
 KNOWN_TO_FAIL = {"elf_library", "elf_program", "loader_cache", "python_files", "rule_files"}
-KNOWN_TO_FAIL |= {"verdicts", "r_files", "saved_files", "small_texts", "sections"}
+KNOWN_TO_FAIL |= {"saved_files"}
 
 
 @pytest.mark.parametrize("target", harness.target_names())

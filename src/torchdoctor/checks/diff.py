@@ -2,10 +2,12 @@
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core import limits
+from torchdoctor.core.filesystem import ancestors
 from torchdoctor.core.names import stem
 from torchdoctor.core.text import listing, size
 from torchdoctor.node.documents import Record, recorded_variables
@@ -90,8 +92,8 @@ def _of_node(node: Record, with_cuda: bool) -> Iterator[tuple[str, str, str | No
     yield "driver", "GPU kernel module", gpus.kernel_module
     if with_cuda:
         yield "driver", "newest CUDA", dotted(gpus.cuda or ())
-    cards = [gpu.name for gpu in gpus.devices or gpus.installed]
-    yield "driver", "GPUs", listing([f"{cards.count(n)} x {n}" for n in sorted(set(cards))])
+    cards = Counter(gpu.name for gpu in gpus.devices or gpus.installed)
+    yield "driver", "GPUs", listing([f"{cards[name]} x {name}" for name in sorted(cards)])
     yield "cpu", "architecture", cpu.machine
     yield "cpu", "CPU level", f"x86-64-v{cpu.x86_level}" if cpu.x86_level and cpu.flags else None
     yield "cpu", "CPU", cpu.model
@@ -99,7 +101,7 @@ def _of_node(node: Record, with_cuda: bool) -> Iterator[tuple[str, str, str | No
     yield "system", "site", node.text("site")
     yield "system", "kernel", dotted(numbers(node.text("kernel"))[:2])
     yield "system", "page size", str(node.optional("page_size", int) or "")
-    yield "system", "ulimit -v", size(min(limit, 1 << 64)) if limit else None
+    yield "system", "ulimit -v", size(limit) if limit else None
 
 
 def _of_environment(document: Record) -> Iterator[tuple[str, str, str | None]]:
@@ -127,23 +129,29 @@ def _libraries(document: Record) -> _Facts:
     """An install's own files are compared by their place in it, wherever it has been put."""
     installs = document.records("installs")
     roots = [(install.required("root", str), install.text("kind")) for install in installs]
-    homes = [os.path.dirname(r) if kind.endswith("-torch") else r for r, kind in roots]
+    homes = {os.path.dirname(root) if kind.endswith("-torch") else root for root, kind in roots}
     facts: _Facts = {}
     for load in document.records("loads"):
         for loaded in (*load.records("objects"), *load.records("late_objects")):
-            path, via = os.path.normpath(loaded.required("path", str)), loaded.text("via")
-            real = loaded.text("real_path") or path
-            home = next((home for home in homes if is_inside(path, home)), None)
-            place = path.removeprefix(home) if home else real
-            shown = path + f" ({_VIA.get(via)})" * (via in _VIA)
-            if os.path.basename(real) != os.path.basename(path):
-                shown += f", which is {os.path.basename(real)}"
-            if length := loaded.optional("size", int):
-                shown += f", {length:,} bytes"
-            if via != "program":
-                name = os.path.basename(loaded.text("name") or path)
-                facts.setdefault(("library", name), _Fact(shown, (place, length)))
+            name, fact = _library(loaded, homes)
+            if loaded.text("via") != "program":
+                facts.setdefault(("library", name), fact)
     return facts
+
+
+def _library(loaded: Record, homes: set[str]) -> tuple[str, _Fact]:
+    path = os.path.normpath(loaded.required("path", str))
+    real, length = loaded.text("real_path") or path, loaded.optional("size", int)
+    home = next(filter(homes.__contains__, ancestors(path[: limits.PATH_BYTES])), None)
+    place = path.removeprefix(home) if home else real
+    shown = path
+    if via := _VIA.get(loaded.text("via")):
+        shown += f" ({via})"
+    if os.path.basename(real) != os.path.basename(path):
+        shown += f", which is {os.path.basename(real)}"
+    if length:
+        shown += f", {length:,} bytes"
+    return os.path.basename(loaded.text("name") or path), _Fact(shown, (place, length))
 
 
 def _findings(document: Record) -> _Facts:

@@ -4,15 +4,31 @@ import json
 import re
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torchdoctor.core.findings import Evidence, Finding, Remedy, Skipped
+from torchdoctor.core.findings import SEVERITIES, Evidence, Finding, Remedy, Skipped
 from torchdoctor.evidence.srun import Reply, Round
+from torchdoctor.node.documents import is_oversized
 
 Status = Literal["failed", "not checked", "passed"]
 _ORDER: tuple[Status, ...] = ("failed", "not checked", "passed")
 _KILLED = 128  # a shell adds the signal's number to it
+
+# A tuple is a list of just those items, a list one of any length, and a set a choice of values.
+_REMEDY = (str, str | None, bool, bool)
+_FINDING = (str, set(SEVERITIES), str, str, str, str, [(str, str)], [_REMEDY])
+_SHAPE = {
+    "strict": bool,
+    "subject": str,
+    "hardware": str,
+    "findings": [_FINDING],
+    "skipped": [(str, str)],
+    "unchecked": [str],
+    "breakdown": str | None,
+    "is_misuse": bool,
+    "report": dict,
+}
 
 
 @dataclass(frozen=True)
@@ -46,20 +62,29 @@ class Group:
 
 
 def encode(verdict: Verdict) -> bytes:
-    findings = [replace(finding, cures=()) for finding in verdict.findings]
-    return json.dumps({**vars(verdict), "findings": findings}, default=vars).encode()
+    findings = [
+        [
+            *(f.rule, f.severity, f.object, f.subject, f.message, f.install, f.evidence),
+            [[r.text, r.command, r.automatic, r.is_additional] for r in f.remedies],
+        ]
+        for f in verdict.findings
+    ]
+    skipped = [[item.check, item.reason] for item in verdict.skipped]
+    return json.dumps({**vars(verdict), "findings": findings, "skipped": skipped}).encode()
 
 
 def decode(message: bytes) -> Verdict | None:
     """None for anything that `encode` of this release did not write."""
     try:
         values = json.loads(message)
-        values["findings"] = tuple(map(_finding, values["findings"]))
-        values["skipped"] = tuple(Skipped(**item) for item in values["skipped"])
-        values["unchecked"] = tuple(values["unchecked"])
-        return Verdict(**values)
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, RecursionError):
         return None
+    if not _fits(values, _SHAPE) or (values["is_misuse"] and not values["unchecked"]):
+        return None
+    values["findings"] = tuple(map(_finding, values["findings"]))
+    values["skipped"] = tuple(Skipped(*pair) for pair in values["skipped"])
+    values["unchecked"] = tuple(values["unchecked"])
+    return Verdict(**values)
 
 
 def merge(answers: Round, strict: bool) -> list[Group]:
@@ -77,7 +102,8 @@ def merge(answers: Round, strict: bool) -> list[Group]:
 
 
 def _verdict(reply: Reply | None, strict: bool) -> Verdict:
-    if reply and (verdict := decode(reply.message or b"")):
+    message = (reply.message if reply else None) or b""
+    if not is_oversized(message) and (verdict := decode(message)):
         return verdict
     if reply is None or reply.status is None:
         return Verdict(strict, breakdown="it did not answer")
@@ -97,8 +123,22 @@ def _likeness(node: str, verdict: Verdict) -> Iterator[str]:
         yield re.sub(r"(GPU|MIG)-[0-9a-f-]{8,}", "", text).replace(node, "")
 
 
-def _finding(values: dict[str, Any]) -> Finding:
-    values["evidence"] = tuple(Evidence(*pair) for pair in values["evidence"])
-    values["remedies"] = tuple(Remedy(**remedy) for remedy in values["remedies"])
-    values["cures"] = values["wanted"] = ()
-    return Finding(**values)
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        has_keys = isinstance(value, dict) and value.keys() == shape.keys()
+        return has_keys and all(_fits(value[key], shape[key]) for key in shape)
+    if isinstance(shape, tuple):
+        has_length = isinstance(value, list) and len(value) == len(shape)
+        return has_length and all(map(_fits, value, shape))
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    if isinstance(shape, set):
+        return isinstance(value, str) and value in shape
+    return isinstance(value, shape)
+
+
+def _finding(values: list[Any]) -> Finding:
+    rule, severity, path, subject, message, install, pairs, rows = values
+    evidence = tuple(Evidence(*pair) for pair in pairs)
+    remedies = tuple(Remedy(*row) for row in rows)
+    return Finding(rule, severity, path, subject, message, evidence, remedies, install=install)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.elf.image import ElfError, ElfImage
 from torchdoctor.elf.named_sections import named_sections
 
@@ -20,7 +21,6 @@ _EMPTY_CUBIN = range(512, 2048)  # seen: 872 to 1,640 bytes, and from 2,600 with
 _PTX, _CUBIN = 1, 2
 _ARCH_SPECIFIC, _FAMILY_SPECIFIC = 0x100000, 0x200000
 _MAX_PADDING = 4096
-_MAX_HEADERS = 1 << 20
 
 
 class Target(NamedTuple):
@@ -60,18 +60,19 @@ def read_containers(image: ElfImage) -> Containers:
 class _Walk:
     def __init__(self, image: ElfImage) -> None:
         self._image = image
-        self._headers_left = _MAX_HEADERS
+        self._reads_left = limits.FATBIN_HEADERS
 
     def header(self, record: struct.Struct, at: int, end: int) -> tuple[int, ...]:
-        self._headers_left -= 1
-        if at + record.size > end or self._headers_left < 0:
+        if at + record.size > end:
             raise _unknown()
-        return record.unpack(self._image.read(at, record.size, "GPU code"))
+        return record.unpack(self._read(at, record.size))
 
     def past_padding(self, start: int, end: int) -> int:
-        for at in range(start, min(end, start + _MAX_PADDING)):
-            if self._image.read(at, 1, "GPU code") != b"\0":
-                return at
+        # In steps of a container's header, so that no payload is read.
+        for at in range(start, min(end, start + _MAX_PADDING), _CONTAINER.size):
+            data = self._read(at, min(_CONTAINER.size, end - at))
+            if rest := data.lstrip(b"\0"):
+                return at + len(data) - len(rest)
         if end - start > _MAX_PADDING:
             raise _unknown()
         return end
@@ -87,6 +88,12 @@ class _Walk:
                 suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
                 ptx = (major, minor) if kind == _PTX else None
                 yield Target(divmod(arch, 10), suffix, ptx), unpacked or size
+
+    def _read(self, at: int, length: int) -> bytes:
+        self._reads_left -= 1
+        if self._reads_left < 0:
+            raise ElfError(f"has more than {limits.FATBIN_HEADERS:,} pieces of GPU code")
+        return self._image.read(at, length, "GPU code")
 
 
 def _unknown() -> ElfError:

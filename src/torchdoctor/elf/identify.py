@@ -2,18 +2,20 @@
 
 import re
 
+_MACH_O = "a macOS library (Mach-O)"
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the library itself",
-    b"\xcf\xfa\xed\xfe": "a macOS library",
-    b"\xce\xfa\xed\xfe": "a macOS library",
-    b"\xca\xfe\xba\xbe": "a macOS library",
-    b"MZ": "a Windows library",
+    b"\xcf\xfa\xed\xfe": _MACH_O,
+    b"\xce\xfa\xed\xfe": _MACH_O,
+    b"\xca\xfe\xba\xbe": _MACH_O,  # for several architectures
+    b"\xca\xfe\xba\xbf": _MACH_O,
+    b"MZ": "a Windows library (DLL)",
     b"!<arch>\n": "a static library",
     b"PK\x03\x04": "a zip archive",
     b"\x1f\x8b": "a gzip file",
     b"#!": "a script",
 }
-_LINKER_SCRIPT = re.compile(rb"\A/\* GNU ld script|^\s*(INPUT|GROUP|OUTPUT_FORMAT)\s*\(", re.M)
+_LINKER_SCRIPT = re.compile(rb"\A/\* GNU ld script|^[ \t]*(INPUT|GROUP|OUTPUT_FORMAT)\s*\(", re.M)
 _LINK_AS_TEXT = re.compile(rb"[\w./+-]+\.so[\w.]*\r?\n?")
 
 

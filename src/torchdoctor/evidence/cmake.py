@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
+from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView, ancestors
 
 _MAX_DEPTH = 5
@@ -22,7 +23,7 @@ def build_tree(view: FileView, program: str) -> BuildTree | None:
     for folder in islice(ancestors(os.path.dirname(program)), _MAX_DEPTH):
         if (text := view.text(f"{folder}/CMakeCache.txt")) is not None:
             values = [value for key, value in _PATH_ENTRY.findall(text) if _RELEVANT.search(key)]
-            paths = [path for value in values for path in value.split(";")]
+            paths = [path for value in values for path in value.split(";")][: limits.LIST_ENTRIES]
             prefixes = (
                 re.sub(r"^(.*)/(bin|lib|lib64|share|include)(/.*)?$", r"\1", p) for p in paths
             )

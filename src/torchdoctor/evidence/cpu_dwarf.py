@@ -1,20 +1,22 @@
 """The compiler options that a library's debugging information records."""
 
 import io
-import itertools
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
 
+from torchdoctor.core import limits
 from torchdoctor.elf.edit.sections import Section
-from torchdoctor.elf.image import ElfError, ElfImage
+from torchdoctor.elf.image import ElfError, ElfImage, Read
 from torchdoctor.elf.named_sections import named_sections
 
 _SHF_COMPRESSED, _ELFCOMPRESS_ZLIB = 0x800, 1
-_MAX_STRING_BYTES = 32 << 20
-_MAX_DWARF_BYTES = 128 << 20  # pyelftools holds all of it in memory
-_MAX_UNITS = 400
-_MACHINE_OPTIONS = re.compile(rb" -m[^\0]*")
+_UNITS_SAMPLED = 400
+_MACHINE_OPTIONS = re.compile(rb" -m[^\0]{0,8192}")
+# What the first entry of a unit can refer to.
+_PARTS = ("info", "abbrev", "str", "str_offsets", "line_str", "addr", "rnglists")
 
 
 def producers(image: ElfImage, is_suspect: Callable[[str], object]) -> list[str]:
@@ -29,13 +31,26 @@ def producers(image: ElfImage, is_suspect: Callable[[str], object]) -> list[str]
     if ".debug_info" not in sections or ".debug_str" not in sections:
         return []
     # A search of the strings clears nearly every file, at a fraction of the cost of parsing it.
-    options = set(_MACHINE_OPTIONS.findall(_content(image, sections[".debug_str"])))
-    if not any(is_suspect(text.decode("latin-1")) for text in options):
+    if not any(map(is_suspect, _options(image, sections[".debug_str"]))):
         return []
-    debugging = [section for name, section in sections.items() if name.startswith(".debug_")]
-    if sum(_full_size(image, section) for section in debugging) > _MAX_DWARF_BYTES:
+    needed = {part: sections[f".debug_{part}"] for part in _PARTS if f".debug_{part}" in sections}
+    packed = [section for section in needed.values() if _is_packed(section)]
+    if sum(_full_size(image, section) for section in packed) > limits.DWARF_BYTES:
         raise _too_large()
-    return _parsed(image)
+    readers = {part: (_reader(image, s), _full_size(image, s)) for part, s in needed.items()}
+    try:
+        return list(filter(None, islice(_unit_producers(image, readers), _UNITS_SAMPLED)))
+    except Exception as error:  # on damaged input, pyelftools raises anything at all
+        raise _damaged() from error
+
+
+def _options(image: ElfImage, strings: Section) -> set[str]:
+    matches = islice(_MACHINE_OPTIONS.finditer(_content(image, strings)), limits.LIST_ENTRIES)
+    return {match.group().decode("latin-1") for match in matches}
+
+
+def _is_packed(section: Section) -> bool:
+    return bool(section.sh_flags & _SHF_COMPRESSED)
 
 
 def _compression(image: ElfImage, section: Section) -> tuple[int, int, int]:
@@ -46,37 +61,54 @@ def _compression(image: ElfImage, section: Section) -> tuple[int, int, int]:
 
 
 def _full_size(image: ElfImage, section: Section) -> int:
-    return (
-        _compression(image, section)[1] if section.sh_flags & _SHF_COMPRESSED else section.sh_size
-    )
+    return _compression(image, section)[1] if _is_packed(section) else section.sh_size
 
 
 def _content(image: ElfImage, section: Section) -> bytes:
-    if max(section.sh_size, _full_size(image, section)) > _MAX_STRING_BYTES:
+    size = _full_size(image, section)
+    if max(section.sh_size, size) > limits.DWARF_BYTES:
         raise _too_large()
     data = image.read(section.sh_offset, section.sh_size, "debugging data")
-    if not section.sh_flags & _SHF_COMPRESSED:
+    if not _is_packed(section):
         return data
     method, _, start = _compression(image, section)
     if method != _ELFCOMPRESS_ZLIB:
         raise ElfError("has debugging information that is not compressed with zlib")
     try:
-        return zlib.decompressobj().decompress(data[start:], _MAX_STRING_BYTES)
+        return zlib.decompressobj().decompress(memoryview(data)[start:], size + 1)
     except zlib.error as error:
-        raise ElfError("has damaged debugging information") from error
+        raise _damaged() from error
 
 
-def _parsed(image: ElfImage) -> list[str]:
-    from elftools.elf.elffile import ELFFile
+def _reader(image: ElfImage, section: Section) -> Read:
+    if _is_packed(section):
+        data = _content(image, section)
+        return lambda at, length: data[at : at + length]
+    return lambda at, length: image.read(section.sh_offset + at, length, "debugging data")
 
-    try:
-        file = ELFFile(io.BufferedReader(_Stream(image)))
-        dwarf = file.get_dwarf_info(relocate_dwarf_sections=False, follow_links=False)
-        units = itertools.islice(dwarf.iter_CUs(), _MAX_UNITS)
-        found = [unit.get_top_DIE().attributes.get("DW_AT_producer") for unit in units]
-        return [attribute.value.decode("latin-1") for attribute in found if attribute]
-    except Exception as error:  # on damaged input, pyelftools raises anything at all
-        raise ElfError("has damaged debugging information") from error
+
+def _unit_producers(image: ElfImage, readers: dict[str, tuple[Read, int]]) -> Iterator[str]:
+    import inspect
+
+    from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
+
+    config = DwarfConfig(image.layout.order == "little", "", image.layout.bits // 8)
+    # Each release of pyelftools asks for more sections.
+    sections: dict[str, Any] = dict.fromkeys(inspect.signature(DWARFInfo).parameters)
+    sections["config"], at = config, 0
+    while at < readers["info"][1]:
+        for part, (read, size) in readers.items():
+            stream: Any = _Stream(read, size)
+            sections[f"debug_{part}_sec"] = DebugSectionDescriptor(stream, part, 0, size, 0)
+        # A parser of its own for each unit: one keeps all that it has read.
+        unit = DWARFInfo(**sections).get_CU_at(at)
+        producer = unit.get_top_DIE().attributes.get("DW_AT_producer")
+        yield producer.value.decode("latin-1") if producer else ""
+        at += unit.size
+
+
+def _damaged() -> ElfError:
+    return ElfError("has damaged debugging information")
 
 
 def _too_large() -> ElfError:
@@ -84,24 +116,24 @@ def _too_large() -> ElfError:
 
 
 class _Stream(io.RawIOBase):
-    """Lets pyelftools read through the file view."""
+    """One section for pyelftools, read only where it looks, and only so much of it."""
 
-    def __init__(self, image: ElfImage) -> None:
-        self._image = image
+    def __init__(self, read: Read, size: int) -> None:
+        self._read = read
+        self._size = size
         self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
+        self._bytes_left = limits.DWARF_UNIT_BYTES
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._image.size)[whence]
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
         return self._at
 
-    def readinto(self, buffer: "memoryview") -> int:  # type: ignore[override]
-        length = max(0, min(len(buffer), self._image.size - self._at))
-        buffer[:length] = self._image.read(self._at, length, "debugging data") if length else b""
+    def tell(self) -> int:
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        length = max(0, min(size, self._size - self._at, self._bytes_left))
+        data = self._read(self._at, length) if length else b""
         self._at += length
-        return length
+        self._bytes_left -= length
+        return data

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from torchdoctor.core import limits
 from torchdoctor.evidence.cpu_targets import architecture
 from torchdoctor.installs.model import Host, World
 from torchdoctor.installs.programs import expand_home
@@ -12,7 +13,7 @@ from torchdoctor.installs.r.libraries import r_variables
 _ASSIGNMENT = re.compile(r"^ *(?:export +|override +)?(\w+)[ \t]*([:+?]?)=([^#\n]*)", re.M)
 _REFERENCE = re.compile(r"\$[({](\w+)[)}]")
 _COMPILING = re.compile(r"(PKG_)?(CC|CXX\d*|FC|F77|(C|CPP|CXX\d*|F|FC)FLAGS)")
-_MAX_VALUE = 1 << 14
+_LONGEST_LINE, _LONGEST_OPTIONS = 1 << 14, 1 << 11
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,14 @@ def build_settings(world: World, host: Host) -> list[BuildSetting]:
     sources: dict[str, str] = {}
     for path in _files(world, host):
         text = (world.view.text(path) or "").replace("\\\n", " ")
-        for name, operator, written in _ASSIGNMENT.findall(text):
+        for name, operator, written in _ASSIGNMENT.findall(text)[: limits.LIST_ENTRIES]:
             if operator == "?" and name in values:
                 continue
-            value = _REFERENCE.sub(lambda match: values.get(match[1], ""), written[:_MAX_VALUE])
+            value = _REFERENCE.sub(lambda match: values.get(match[1], ""), written[:_LONGEST_LINE])
+            value = value[:_LONGEST_LINE]
             options = [word for word in value.split() if word.startswith("-m")]
             kept = values.get(name, "").split() if operator == "+" else []
-            values[name] = " ".join(kept + options)[:_MAX_VALUE]
+            values[name] = " ".join(kept + options)[-_LONGEST_OPTIONS:]  # the last one wins
             if name not in sources or not kept or architecture(value):
                 sources[name] = path
     return [

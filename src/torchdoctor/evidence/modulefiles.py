@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.names import natural_order
 from torchdoctor.core.rule_formats import Site
@@ -32,7 +33,8 @@ def _from_modulefiles(view: FileView, name: str, folder: str) -> Iterator[Module
     for file in sorted(view.names(folder), key=natural_order, reverse=True)[:MAX_VERSIONS]:
         if not file.startswith((".version", ".modulerc")) and file != "default":
             text = view.text(f"{folder}/{file}") or ""
-            for root in dict.fromkeys(_QUOTED_PATH.findall(text) + _ABSOLUTE_PATH.findall(text)):
+            roots = dict.fromkeys(_QUOTED_PATH.findall(text) + _ABSOLUTE_PATH.findall(text))
+            for root in list(roots)[: limits.LIST_ENTRIES]:
                 yield Module(name, file.removesuffix(".lua"), os.path.normpath(root))
 
 

@@ -182,6 +182,6 @@ def _r_doubt(world: World, arguments: list[str]) -> str | None:
     scripts = [word for word in named if word.lower().endswith(".r")][:1]
     sources = {path: code(path) for path in [*profile, *scripts]} | {"it": " ".join(arguments)}
     for name, text in sources.items():
-        if re.search(r"\.libPaths\(\s*[^)\s]|lib\.loc\s*=|Sys\.setenv\([^)]*TORCH_", text):
+        if re.search(r"\.libPaths\(\s*[^)\s]|lib\.loc\s*=|Sys\.setenv\([^)]{0,1000}TORCH_", text):
             return f"{name} chooses R's libraries in its own code"
     return None

@@ -1,14 +1,15 @@
 """Reads saved reports and node files, which anyone may have written."""
 
 import json
+import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import decode_text
 
 SCHEMA = 1
-MAX_BYTES = 64 << 20
 _HOW = "Save one with `torchdoctor scan --format json` or `torchdoctor node --format json`."
 _KINDS = {
     str: "a string",
@@ -40,6 +41,9 @@ class Record:
     def text(self, key: str) -> str:
         return self.optional(key, str) or ""
 
+    def flag(self, key: str) -> bool:
+        return key in self.values and self.required(key, bool)
+
     def texts(self, key: str) -> list[str]:
         return self._items(key, str)
 
@@ -51,7 +55,7 @@ class Record:
         return [Record(item, self.file, f"{self.place}{key}[{n}].") for n, item in items]
 
     def bad(self, key: str, problem: str) -> TorchDoctorError:
-        return unusable(self.file, f"the key `{self.place}{key}` {problem}")
+        return unusable(self.file, f"the key `{self.place}{key[:80]}` {problem}")
 
     def _items(self, key: str, kind: type[_T]) -> list[_T]:
         items = enumerate(self.optional(key, list) or ())
@@ -60,6 +64,10 @@ class Record:
     def _checked(self, key: str, value: object, kind: type[_T]) -> _T:
         if not isinstance(value, kind) or type(value) is not kind:  # true is no number
             raise self.bad(key, f"must be {_KINDS[kind]}")
+        if isinstance(value, int) and value.bit_length() > 64:
+            raise self.bad(key, "is too large a number")
+        if isinstance(value, str) and len(value) > limits.VARIABLE_BYTES:
+            raise self.bad(key, "is longer than any path or variable can be")
         if isinstance(value, str) and not _is_system_text(value):
             raise self.bad(key, "holds a character that no path or variable can")
         return value
@@ -67,11 +75,11 @@ class Record:
 
 def read_document(path: str) -> Record:
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        with open(path, "rb", opener=_open_at_once) as file:
+            data = file.read(limits.JSON_BYTES + 1)
     except OSError as error:
         raise unusable(path or "''", f"it cannot be read: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
+    if is_oversized(data):
         raise unusable(path, "it is far larger than any report")
     try:
         values = json.loads(decode_text(data))
@@ -90,6 +98,11 @@ def read_document(path: str) -> Record:
     return document
 
 
+def is_oversized(data: bytes) -> bool:
+    """Told before parsing: a value of three bytes can take seventy in memory."""
+    return len(data) > limits.JSON_BYTES or sum(map(data.count, b",[{")) > limits.JSON_VALUES
+
+
 def recorded_variables(document: Record) -> dict[str, str]:
     document.required("environment", dict)
     variables = document.record("environment")
@@ -98,6 +111,13 @@ def recorded_variables(document: Record) -> dict[str, str]:
 
 def unusable(path: str, problem: str) -> TorchDoctorError:
     return TorchDoctorError(f"cannot use {path}: {problem}", _HOW)
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """A pipe such as `<(ssh ...)` is read to its end. One with no writer counts as empty."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 def _is_system_text(text: str) -> bool:

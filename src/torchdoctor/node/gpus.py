@@ -1,14 +1,9 @@
 """A node's GPUs and their driver, and how many of them a job needs."""
 
-import dataclasses
 import re
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import NoneType, UnionType
 from typing import Any, Literal
-
-from torchdoctor.core.errors import TorchDoctorError
 
 Version = tuple[int, int]
 Source = Literal["driver", "nvidia-smi", "proc", "none"]
@@ -85,59 +80,22 @@ def dotted(version: tuple[int, ...]) -> str:
 
 
 def gpu_facts_to_json(facts: GpuFacts) -> dict[str, Any]:
-    return {key: _to_json(value) for key, value in vars(facts).items()}
+    return {
+        **vars(facts),
+        "cuda": facts.cuda and dotted(facts.cuda),
+        "devices": list(map(_gpu_to_json, facts.devices)),
+        "installed": list(map(_gpu_to_json, facts.installed)),
+        "files": [{"name": file.name, "path": file.path} for file in facts.files],
+    }
 
 
-def gpu_facts_from_json(value: object, key: str = "gpu") -> GpuFacts:
-    """Keys that this release does not know are passed over, so that later ones can add some."""
-    facts: GpuFacts = _from_json(GpuFacts, value, key)
-    return facts
+def gpu_facts_from_json(value: object) -> GpuFacts:
+    from torchdoctor.node.documents import Record
+    from torchdoctor.node.saved import recorded_gpus
+
+    return recorded_gpus(Record({"gpu": value}, "the report"))
 
 
-def _to_json(value: object) -> object:
-    if dataclasses.is_dataclass(value):
-        return {key: _to_json(member) for key, member in vars(value).items()}
-    if isinstance(value, tuple):
-        is_version = value and isinstance(value[0], int)
-        return dotted(value) if is_version else [_to_json(member) for member in value]
-    return value
-
-
-def _from_json(wanted: Any, value: object, key: str) -> Any:
-    origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
-    if origin is UnionType and NoneType in arguments:
-        return None if value is None else _from_json(arguments[0], value, key)
-    if wanted == Version:
-        if isinstance(value, str) and (version := parse_version(value)):
-            return version
-        raise _bad(key, 'must be a version such as "8.0"')
-    if origin is Literal:
-        if value not in arguments:
-            raise _bad(key, f"must be one of {', '.join(arguments)}")
-        return value
-    if origin is tuple:
-        if not isinstance(value, list):
-            raise _bad(key, "must be a list")
-        return tuple(_from_json(arguments[0], v, f"{key}[{n}]") for n, v in enumerate(value))
-    if wanted in (str, int, bool):
-        if type(value) is not wanted:
-            names = {str: "a string", int: "a whole number", bool: "true or false"}
-            raise _bad(key, f"must be {names[wanted]}")
-        return value
-    return _record_from_json(wanted, value, key)
-
-
-def _record_from_json(kind: Any, value: object, key: str) -> Any:
-    if not isinstance(value, dict):
-        raise _bad(key, "must be an object")
-    members = {}
-    for field in dataclasses.fields(kind):
-        if field.name in value:
-            members[field.name] = _from_json(field.type, value[field.name], f"{key}.{field.name}")
-        elif field.default is dataclasses.MISSING:
-            raise _bad(f"{key}.{field.name}", "is missing")
-    return kind(**members)
-
-
-def _bad(key: str, problem: str) -> TorchDoctorError:
-    return TorchDoctorError(f"the key `{key}` {problem}")
+def _gpu_to_json(gpu: Gpu) -> dict[str, Any]:
+    capability = gpu.capability and dotted(gpu.capability)
+    return {**vars(gpu), "capability": capability, "slices": list(gpu.slices)}

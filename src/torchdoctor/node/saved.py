@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from typing import cast, get_args
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.node.cpu import Cpu
-from torchdoctor.node.documents import Record, read_document, unusable
+from torchdoctor.node.documents import Record, read_document
 from torchdoctor.node.facts import Node
-from torchdoctor.node.gpus import GpuFacts, gpu_facts_from_json
+from torchdoctor.node.gpus import DriverFile, Gpu, GpuFacts, Source, Version, parse_version
 
 _PAGE_SIZES = [1 << bits for bits in range(12, 21)]
 
@@ -46,11 +48,52 @@ def recorded_cpu(facts: Record) -> Cpu:
 
 
 def recorded_gpus(facts: Record) -> GpuFacts:
-    values = facts.record("gpu").values
-    try:
-        return gpu_facts_from_json(values, "node.gpu")
-    except TorchDoctorError as error:
-        raise unusable(facts.file, error.message) from error
+    gpu = facts.record("gpu")
+    source = gpu.text("source") or "none"
+    if source not in get_args(Source):
+        raise gpu.bad("source", f"must be one of {', '.join(get_args(Source))}")
+    files = gpu.records("files")
+    return GpuFacts(
+        source=cast(Source, source),
+        library=gpu.optional("library", str),
+        version=gpu.optional("version", str),
+        cuda=_version(gpu, "cuda"),
+        kernel_module=gpu.optional("kernel_module", str),
+        stub=gpu.flag("stub"),
+        error=gpu.optional("error", int),
+        crash=gpu.optional("crash", str),
+        timed_out=gpu.flag("timed_out"),
+        unasked=gpu.optional("unasked", str),
+        visible=gpu.optional("visible", str),
+        devices=_cards(gpu, "devices"),
+        installed=_cards(gpu, "installed"),
+        files=tuple(DriverFile(f.required("name", str), f.required("path", str)) for f in files),
+    )
+
+
+def _cards(gpu: Record, key: str) -> tuple[Gpu, ...]:
+    cards = gpu.records(key)
+    if len(cards) > limits.LIST_ENTRIES:
+        raise gpu.bad(key, "lists more GPUs than a node can have")
+    return tuple(
+        Gpu(
+            card.required("index", int),
+            card.required("name", str),
+            card.text("uuid"),
+            _version(card, "capability"),
+            card.flag("prohibited"),
+            tuple(card.texts("slices")),
+        )
+        for card in cards
+    )
+
+
+def _version(holder: Record, key: str) -> Version | None:
+    value = holder.values.get(key)
+    version = parse_version(value) if isinstance(value, str) else None
+    if value is not None and version is None:
+        raise holder.bad(key, 'must be a version such as "8.0"')
+    return version
 
 
 def _node(facts: Record) -> Node:
@@ -58,7 +101,7 @@ def _node(facts: Record) -> Node:
     page_size, limit = facts.required("page_size", int), facts.optional("address_space_limit", int)
     if page_size not in _PAGE_SIZES:
         raise facts.bad("page_size", "must be a power of two, such as 4096")
-    if limit is not None and not 0 < limit < 1 << 64:
+    if limit is not None and limit <= 0:
         raise facts.bad("address_space_limit", "must be a number of bytes, or null")
     name, kernel = facts.required("name", str), facts.required("kernel", str)
     if len(kernel) > 64:

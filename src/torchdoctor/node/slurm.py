@@ -1,26 +1,32 @@
 """Slurm's host lists, and what a job was given on each node."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 
-MAX_HOSTS = 1 << 17
-_HOST = r"(?:[^\s,\[\]]|\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*\])+"
+_RANGE = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
+_HOST = rf"(?:[^\s,\[\]]|\[{_RANGE}(?:,{_RANGE})*\])+"
+_Numbers = tuple[range, int]  # with the width that they are padded to
 
 
 def expand_hosts(text: str) -> list[str]:
     """`gpu[01-02],big` is gpu01, gpu02 and big."""
-    if not re.fullmatch(f"{_HOST}(?:,{_HOST})*", text):
+    if len(text) > limits.VARIABLE_BYTES or not re.fullmatch(f"{_HOST}(?:,{_HOST})*", text):
         raise _bad_list(text)
     hosts: list[str] = []
     for pattern in re.findall(_HOST, text):
         pieces = re.split(r"\[(.*?)\]", pattern)
-        choices = [_numbers(piece, text) if n % 2 else [piece] for n, piece in enumerate(pieces)]
-        hosts += map("".join, itertools.islice(itertools.product(*choices), MAX_HOSTS + 1))
-        if len(hosts) > MAX_HOSTS:
+        literals, groups = pieces[::2], [_numbers(piece) for piece in pieces[1::2]]
+        shortest = len("0".join(literals))
+        is_sound = shortest <= limits.HOST_NAME_BYTES and all(s for g in groups for s, _ in g)
+        if not is_sound or len(hosts) + math.prod(map(_how_many, groups)) > limits.HOSTS:
             raise _bad_list(text)
+        for numbers in itertools.product(*map(_spelled, groups)):
+            hosts.append("".join(map(str.__add__, literals, (*numbers, ""))))
     return list(dict.fromkeys(hosts))
 
 
@@ -40,21 +46,30 @@ def compress_hosts(hosts: Iterable[str]) -> str:
 def gpus_by_node(job_record: str) -> dict[str, str]:
     """From `scontrol --details show job`, in the spelling of --gres: gpu:a100:2."""
     shares: dict[str, str] = {}
-    for hosts, resources in re.findall(r"(?m)^\s+Nodes=(\S+) .*\bGRES=(\S*)", job_record):
-        entries = re.sub(r"\([^)]*\)", "", resources).split(",")
+    listed = 0
+    for line in job_record.split("\n"):
+        if not (share := re.match(r"\s+Nodes=(\S+) .*\bGRES=(\S*)", line)):
+            continue
+        entries = re.sub(r"\([^()]*\)", "", share[2]).split(",")
         gpus = [entry for entry in entries if re.fullmatch(r"gpu(:[\w.+-]+)?:[1-9]\d*", entry)]
-        shares |= dict.fromkeys(expand_hosts(hosts), ",".join(gpus))
+        hosts = expand_hosts(share[1])
+        if (listed := listed + len(hosts)) > limits.HOSTS:
+            raise _bad_list(share[1])
+        shares |= dict.fromkeys(hosts, ",".join(gpus))
     return shares
 
 
-def _numbers(ranges: str, text: str) -> list[str]:
-    numbers: list[str] = []
-    for first, _, last in (part.partition("-") for part in ranges.split(",")):
-        span = range(int(first), int(last or first) + 1)
-        if not span or len(numbers) + len(span) > MAX_HOSTS:
-            raise _bad_list(text)
-        numbers += (str(number).zfill(len(first)) for number in span)
-    return numbers
+def _numbers(ranges: str) -> list[_Numbers]:
+    bounds = (part.partition("-") for part in ranges.split(","))
+    return [(range(int(first), int(last or first) + 1), len(first)) for first, _, last in bounds]
+
+
+def _how_many(group: list[_Numbers]) -> int:
+    return sum(len(span) for span, _ in group)
+
+
+def _spelled(group: list[_Numbers]) -> list[str]:
+    return [str(number).zfill(width) for span, width in group for number in span]
 
 
 def _ranges(numbers: list[str]) -> str:

@@ -38,13 +38,17 @@ def gpu_summary(gpus: GpuFacts) -> str:
         gpu.name + (f" ({dotted(gpu.capability)})" if gpu.capability else "")
         for gpu in gpus.devices
     )
-    parts = [f"{number} x {kind}" for kind, number in kinds.items()]
-    if not parts:
-        hidden = f"none of {count(len(gpus.installed), 'GPU')} is available"
-        is_unknown = gpus.timed_out or gpus.crash
-        parts = ["GPUs unknown" if is_unknown else hidden if gpus.installed else "no GPU"]
+    parts = [f"{number} x {kind}" for kind, number in kinds.items()] or [_no_gpus(gpus)]
     version = gpus.version or gpus.kernel_module
     return ", ".join([*parts, f"driver {version}"] if version else parts)
+
+
+def _no_gpus(gpus: GpuFacts) -> str:
+    if gpus.timed_out or gpus.crash:
+        return "GPUs unknown"
+    if gpus.installed:
+        return f"none of {count(len(gpus.installed), 'GPU')} is available"
+    return "no GPU"
 
 
 def _trouble(gpus: GpuFacts) -> str | None:

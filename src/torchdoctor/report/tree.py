@@ -13,6 +13,7 @@ from torchdoctor.report.terminal import wants_colour
 
 _NO_ADDRESS = f"(0x{0:016x})"
 _UNWRAPPED = 1 << 16
+_REUSED_FOR = {"soname": "its SONAME", "name": "that name", "inode": "the same file"}
 
 
 def is_resolved(session: Session) -> bool:
@@ -92,9 +93,10 @@ def dot_lines(sessions: Sequence[Session]) -> Iterator[str]:
 
 
 def how_found(lookup: Lookup) -> str:
-    if lookup.found is None or lookup.reused:
-        reasons = {"soname": "its SONAME", "name": "that name", "inode": "the same file"}
-        return f"already loaded, with {reasons[lookup.reused]}" if lookup.reused else "not found"
+    if lookup.reused:
+        return f"already loaded, with {_REUSED_FOR[lookup.reused]}"
+    if lookup.found is None:
+        return "not found"
     return place_name(lookup.found.place, lookup.requester)
 
 
@@ -106,18 +108,32 @@ def occasion(step: Step, lookup: Lookup) -> str:
 
 
 def _spans(step: Step, lookup: Lookup) -> list[tuple[str, str]]:
-    notes = [occasion(step, lookup)]
-    if lookup.found:
-        notes.append("" if "/" in lookup.name and not lookup.reused else how_found(lookup))
-        notes = ["the loader"] if lookup.found.place.via == "interpreter" else notes
-        target = "" if lookup.found.path == lookup.name else f" => {lookup.found.path}"
-        spans = [(lookup.name, "bold"), (target, "")]
+    if lookup.found is None:
+        spans = [(lookup.name, "bold red"), (f" => {_failure(lookup)}", "red")]
+    elif lookup.found.path == lookup.name:
+        spans = [(lookup.name, "bold")]
     else:
-        last = lookup.attempts[-1]
-        is_fatal = last.defect and last.defect.effect is Effect.FATAL
-        problem = f"{last.path} {last.defect.reason}" if is_fatal and last.defect else "not found"
-        spans = [(lookup.name, "bold red"), (f" => {problem}", "red")]
-    return [*spans, (f" [{', '.join(filter(None, notes))}]" * any(notes), "cyan")]
+        spans = [(lookup.name, "bold"), (f" => {lookup.found.path}", "")]
+    if notes := _notes(step, lookup):
+        spans.append((f" [{', '.join(notes)}]", "cyan"))
+    return spans
+
+
+def _failure(lookup: Lookup) -> str:
+    for last in lookup.attempts[-1:]:
+        if last.defect and last.defect.effect is Effect.FATAL:
+            return f"{last.path} {last.defect.reason}"
+    return "not found"
+
+
+def _notes(step: Step, lookup: Lookup) -> list[str]:
+    if lookup.found and lookup.found.place.via == "interpreter":
+        return ["the loader"]
+    notes = [occasion(step, lookup)]
+    was_searched_for = "/" not in lookup.name
+    if lookup.found and (was_searched_for or lookup.reused):
+        notes.append(how_found(lookup))
+    return list(filter(None, notes))
 
 
 def _start_problems(session: Session) -> Iterator[str]:

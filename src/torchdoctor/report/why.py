@@ -1,7 +1,7 @@
 """The story of a library or symbol, as lines."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchdoctor.checks.wording import place_name
 from torchdoctor.core.text import listing
@@ -24,22 +24,7 @@ def story_lines(story: Story) -> Iterator[Line]:
     session = story.session
     host = f"{session.host.label} ({session.host.path})" if session.host else "a process of its own"
     yield [(f"{session.target} in {host}", "bold")]
-    plain_repeats: dict[tuple[str, str], list[str]] = {}
-    told: set[object] = set()
-    for request in story.requests:
-        lookup = request.lookup
-        news = {lookup.found, *(os.path.normpath(loser.path) for loser in request.losers)} - told
-        told |= news
-        if lookup.found and not lookup.attempts and not news:
-            key = lookup.name, lookup.found.path
-            plain_repeats.setdefault(key, []).append(lookup.requester.file_name)
-        else:
-            yield ""
-            yield from _request(request)
-    for (name, path), requesters in plain_repeats.items():
-        yield ""
-        yield f"{name} is also asked for by {listing(requesters, len(requesters))}"
-        yield _row("reused", path, "green")
+    yield from _requests(story.requests)
     for binding in story.bindings:
         yield ""
         yield from _binding(binding)
@@ -47,25 +32,38 @@ def story_lines(story: Story) -> Iterator[Line]:
         yield f"{definer.path} defines it, and nothing in the process uses it."
 
 
+def _requests(requests: Sequence[Request]) -> Iterator[Line]:
+    """Those that only reuse a file, and show no new copy of it, are gathered at the end."""
+    repeats: dict[tuple[str, str], list[str]] = {}
+    told: set[object] = set()
+    for request in requests:
+        lookup = request.lookup
+        copies = {lookup.found, *(os.path.normpath(loser.path) for loser in request.losers)}
+        if lookup.found and not lookup.attempts and copies <= told:
+            requesters = repeats.setdefault((lookup.name, lookup.found.path), [])
+            requesters.append(lookup.requester.file_name)
+        else:
+            yield ""
+            yield from _request(request)
+        told |= copies
+    for (name, path), requesters in repeats.items():
+        yield ""
+        yield f"{name} is also asked for by {listing(requesters, len(requesters))}"
+        yield _row("reused", path, "green")
+
+
 def _request(request: Request) -> Iterator[Line]:
     lookup = request.lookup
     why = occasion(request.step, lookup)
-    yield [
-        (lookup.name, "bold"),
-        f" is asked for by {lookup.requester.path}" + f" ({why})" * bool(why),
-    ]
+    asker = f"{lookup.requester.path} ({why})" if why else lookup.requester.path
+    yield [(lookup.name, "bold"), f" is asked for by {asker}"]
     for attempt in lookup.attempts:
         if attempt.defect and attempt.defect.effect is not Effect.RISK:
-            ending = _EFFECTS.get(attempt.defect.effect, "")
-            yield _row(
-                "tried", f"{_where(request, attempt)}: {attempt.defect.reason}{ending}", "dim"
-            )
+            reason = attempt.defect.reason + _EFFECTS.get(attempt.defect.effect, "")
+            yield _row("tried", f"{_where(request, attempt)}: {reason}", "dim")
     if lookup.found:
-        yield _row(
-            "reused" if lookup.reused else "loaded",
-            f"{lookup.found.path} ({how_found(lookup)})",
-            "green",
-        )
+        label = "reused" if lookup.reused else "loaded"
+        yield _row(label, f"{lookup.found.path} ({how_found(lookup)})", "green")
     else:
         yield _row("result", "not found", "red")
     for loser in request.losers:
@@ -80,8 +78,9 @@ def _where(request: Request, attempt: Attempt) -> str:
 def _binding(binding: Binding) -> Iterator[Line]:
     reference, name = binding.reference, os.fsdecode(binding.reference.name)
     version = f"@{reference.version.name}" if reference.version else ""
-    yield [(demangle(name) + version, "bold"), f" is used by {binding.requester.path}"]
-    if demangle(name) != name:
+    readable = demangle(name)
+    yield [(readable + version, "bold"), f" is used by {binding.requester.path}"]
+    if readable != name:
         yield _row("symbol", name, "dim")
     if binding.tried:
         yield _row("tried", listing([loaded.file_name for loaded in binding.tried], 12), "dim")

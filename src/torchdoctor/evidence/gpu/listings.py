@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.evidence.probe.children import run_child
 from torchdoctor.node.gpus import Gpu, parse_version
@@ -48,7 +49,7 @@ def ask_nvidia_smi(program: str, env: Mapping[str, str], deadline: float) -> Lis
 
 def parse_nvidia_smi(fields: str, table: str, device_list: str) -> Listing | None:
     names = fields.split(",")
-    cells = (line.split(",", len(names) - 1) for line in table.splitlines())
+    cells = (line.split(",", len(names) - 1) for line in table.splitlines()[: limits.LIST_ENTRIES])
     rows = [
         dict(zip(names, map(str.strip, row), strict=True))
         for row in cells
@@ -73,14 +74,14 @@ def parse_nvidia_smi(fields: str, table: str, device_list: str) -> Listing | Non
 
 def select(gpus: Sequence[Gpu], visible: str | None) -> tuple[Gpu, ...]:
     """As the driver does it: a bad entry ends the list, and a repeated one empties it."""
-    chosen = list(gpus) if visible is None else []
-    for entry in () if visible is None else visible.split(","):
+    chosen = dict.fromkeys(gpus if visible is None else ())
+    for entry in () if visible is None else visible.split(",")[: limits.LIST_ENTRIES]:
         gpu = named_by(entry, gpus)
         if gpu is None:
             break
         if gpu in chosen:
             return ()
-        chosen.append(gpu)
+        chosen[gpu] = None
     return tuple(replace(gpu, index=index, slices=()) for index, gpu in enumerate(chosen))
 
 
@@ -92,15 +93,16 @@ def named_by(entry: str, gpus: Sequence[Gpu]) -> Gpu | None:
     if entry.startswith("MIG-GPU-"):  # the older form, MIG-GPU-<uuid>/<instance>/<instance>
         parent = named_by(entry.removeprefix("MIG-").partition("/")[0], gpus)
         return replace(parent, uuid=entry) if parent else None
-    known = [*gpus, *(replace(gpu, uuid=uuid) for gpu in gpus for uuid in gpu.slices)]
-    matches = [gpu for gpu in known if gpu.uuid.startswith(entry)]
-    return matches[0] if len(matches) == 1 and entry.startswith(("GPU-", "MIG-")) else None
+    matches = [(g, uuid) for g in gpus for uuid in (g.uuid, *g.slices) if uuid.startswith(entry)]
+    if len(matches) != 1 or not entry.startswith(("GPU-", "MIG-")):
+        return None
+    return replace(matches[0][0], uuid=matches[0][1])
 
 
 def _mig_devices(text: str) -> dict[str, list[str]]:
     slices: dict[str, list[str]] = {}
     parent = ""
-    for uuid in re.findall(r"\(UUID: ([^)\s]+)\)", text):
+    for uuid in re.findall(r"\(UUID: ([^)\s]+)\)", text)[: limits.LIST_ENTRIES]:
         if uuid.startswith("MIG-"):
             slices.setdefault(parent, []).append(uuid)
         else:

@@ -9,7 +9,7 @@ from torchdoctor.core.findings import Skipped
 from torchdoctor.installs.model import Host, World
 from torchdoctor.installs.programs import on_path
 from torchdoctor.installs.r import shell
-from torchdoctor.installs.r.description import built_with, description
+from torchdoctor.installs.r.description import built_with, version_of
 from torchdoctor.installs.r.libraries import library_folders
 
 _LOADER_VARIABLES = ("LD_", "GLIBC_TUNABLES")
@@ -69,7 +69,7 @@ def _homes(world: World, program: str) -> Iterator[str]:
 
 
 def _host(world: World, home: str) -> Host:
-    version = description(world.view, f"{home}/library/base").get("Version")
+    version = version_of(world.view, f"{home}/library/base")
     ldpaths = f"{home}/etc/ldpaths"
     variables, unknown = shell.evaluate(
         world.view.text(ldpaths) or "", {**world.env, "R_HOME": home}, world.system.node.cpu.machine
@@ -85,7 +85,7 @@ def _host(world: World, home: str) -> Host:
         home=home,
         search_path=tuple(library_folders(world, home, version)),
         skipped=tuple(
-            Skipped("host environment", f"{ldpaths} has a line that was not followed: {line}")
+            Skipped("host environment", f"{ldpaths} has a line that was not followed: {line[:200]}")
             for line in unknown[:3]
         ),
     )

@@ -7,7 +7,7 @@ from torchdoctor.core.filesystem import FileView, is_inside
 from torchdoctor.installs.build_info import build_version, cuda_major
 from torchdoctor.installs.model import Install, World
 from torchdoctor.installs.programs import expand_home
-from torchdoctor.installs.r.description import description
+from torchdoctor.installs.r.description import description, version_of
 from torchdoctor.installs.r.host import default_r
 from torchdoctor.installs.r.libraries import library_folders, r_variables
 
@@ -82,7 +82,7 @@ def _describe(world: World, root: str, package: str | None) -> Install:
         root=root,
         main=f"{lib_folder}/{LANTERN}",
         lib_folder=lib_folder,
-        version=description(view, package).get("Version") if package else None,
+        version=version_of(view, package) if package else None,
         libtorch=libtorch,
         cuda=cuda or cuda_major(world.store, lib_folder),
         homes=(root, lib_folder),  # it may be a link to a roomier disk

@@ -4,24 +4,24 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from torchdoctor.core import limits
+from torchdoctor.installs.r.variables import NotUnderstood, Variables
+
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([A-Za-z_]\w*)=(.*)", re.S)
-_PARAMETER = re.compile(r"(\w+)(?:(:?)([-=+])(.*))?", re.S)
-_STATEMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|[^;\n])+""")
+_STATEMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|\$\{[^{}]*\}|[^;\n])+""")
 _UNAME = re.compile(r"(?:\$\(|`)uname(?: -([sm]))?[)`]")
-
-
-class NotUnderstood(Exception):
-    pass
 
 
 def evaluate(script: str, env: Mapping[str, str], machine: str) -> tuple[dict[str, str], list[str]]:
     """The variables afterwards, and the statements that could not be followed."""
-    variables, unknown = dict(env), []
+    variables, unknown = Variables(env), []
     branches: list[str] = []  # for each open `if`: "running", "waiting" or "done"
+    if len(script) > limits.VARIABLE_BYTES:
+        return variables, [f"all of its {len(script):,} characters"]
     script = _UNAME.sub(lambda match: machine if match[1] == "m" else "Linux", script)
     for statement in _statements(script):
         word, _, rest = statement.partition(" ")
-        is_running = all(branch == "running" for branch in branches)
+        is_running = not branches or branches[-1] == "running"  # none runs in one that does not
         try:
             if word == "if":
                 branches.append("done")
@@ -43,31 +43,6 @@ def evaluate(script: str, env: Mapping[str, str], machine: str) -> tuple[dict[st
     return variables, unknown
 
 
-def expand(text: str, variables: dict[str, str]) -> str:
-    """Expands parameters and removes quotes. `${NAME=value}` assigns."""
-    result, at, is_quoted = "", 0, False
-    while at < len(text):
-        character = text[at]
-        if text.startswith(("$(", "`"), at):
-            raise NotUnderstood
-        if text.startswith("${", at):
-            end = _closing_brace(text, at)
-            result += _parameter(text[at + 2 : end], variables)
-            at = end
-        elif character == "$" and (name := re.match(r"\w+", text[at + 1 :])):
-            result += variables.get(name.group(), "")
-            at += name.end()
-        elif character == "'" and not is_quoted and (end := text.find("'", at + 1)) > 0:
-            result += text[at + 1 : end]
-            at = end
-        elif character == '"':
-            is_quoted = not is_quoted
-        else:
-            result += character
-        at += 1
-    return result
-
-
 def _statements(script: str) -> list[str]:
     code = re.sub(r"(?m)(^|\s)#.*", "", script.replace("\\\n", " "))
     statements = []
@@ -80,12 +55,12 @@ def _statements(script: str) -> list[str]:
     return list(filter(None, statements))
 
 
-def _perform(statement: str, variables: dict[str, str]) -> None:
+def _perform(statement: str, variables: Variables) -> None:
     word, _, rest = statement.partition(" ")
     if assignment := _ASSIGNMENT.fullmatch(statement):
-        variables[assignment[1]] = expand(assignment[2], variables)
+        variables[assignment[1]] = variables.expand(assignment[2])
     elif word == ":":
-        expand(rest, variables)
+        variables.expand(rest)
     elif word == "unset":
         for name in rest.split():
             variables.pop(name, None)
@@ -93,9 +68,9 @@ def _perform(statement: str, variables: dict[str, str]) -> None:
         raise NotUnderstood
 
 
-def _test(condition: str, variables: dict[str, str]) -> bool:
+def _test(condition: str, variables: Variables) -> bool:
     try:
-        words = [expand(word, variables) for word in shlex.split(condition)]
+        words = [variables.expand(word) for word in shlex.split(condition)]
     except ValueError as error:
         raise NotUnderstood from error
     match [word for word in words if word not in ("test", "[", "]", "[[", "]]")]:
@@ -106,28 +81,3 @@ def _test(condition: str, variables: dict[str, str]) -> bool:
         case [left, "=" | "==" | "!=" as operator, right]:
             return (left == right) != (operator == "!=")
     raise NotUnderstood
-
-
-def _closing_brace(text: str, start: int) -> int:
-    depth = 0
-    for at in range(start, len(text)):
-        depth += text.startswith("${", at) - (text[at] == "}")
-        if not depth:
-            return at
-    raise NotUnderstood
-
-
-def _parameter(text: str, variables: dict[str, str]) -> str:
-    match = _PARAMETER.fullmatch(text)
-    if match is None:
-        raise NotUnderstood
-    name, colon, operator, default = match.groups()
-    is_set = bool(variables.get(name)) if colon else name in variables
-    if operator == "+":
-        return expand(default, variables) if is_set else ""
-    if is_set or not operator:
-        return variables.get(name, "")
-    value = expand(default, variables)
-    if operator == "=":
-        variables[name] = value
-    return value

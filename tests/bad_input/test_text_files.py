@@ -1,0 +1,76 @@
+"""Text that once made a parser hang, recurse or fill the memory."""
+
+import pytest
+
+from fixtures import founding
+from torchdoctor.elf.demangle import demangle
+from torchdoctor.evidence.cpu_makevars import build_settings
+from torchdoctor.evidence.gpu.listings import select
+from torchdoctor.installs.command import follow
+from torchdoctor.installs.r import shell
+from torchdoctor.installs.r.description import imports
+from torchdoctor.installs.r.host import named_r
+from torchdoctor.installs.r.libraries import r_variables
+from torchdoctor.node.gpus import Gpu
+
+pytestmark = pytest.mark.usefixtures("limited")
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["A=x" + "; A=$A$A" * 64, "A=" + "${B:-" * 5000 + "}" * 5000, "A=" + "${" * 50000],
+    ids=["doubling", "nested", "unclosed"],
+)
+def test_ldpaths_that_cannot_be_followed_is_said_to_be(line):
+    variables, unknown = shell.evaluate(f"KEPT=1\n{line}\n", {}, "x86_64")
+    assert variables["KEPT"] == "1" and unknown
+
+
+def test_conditions_nested_deeply():
+    script = "if test -n a; then\n" * 5000 + "A=1\nelse\nA=2\n" + "fi\n" * 5000 + "B=$A"
+    assert shell.evaluate(script, {}, "x86_64") == ({"A": "1", "B": "1"}, [])
+
+
+def test_renviron_with_a_long_gap_and_a_value_that_doubles(build, root):
+    build.file("home/.Renviron", f"GAP=a{' ' * 100_000}b\nA=x\n" + "A=${A}${A}\n" * 64)
+    variables = r_variables(root.world(), None)
+    assert (len(variables["GAP"]), len(variables["A"])) == (100_002, 1 << 17)
+
+
+def test_a_version_that_is_none_goes_into_no_path(build, root):
+    founding.r_home(build, version="*/" * 5000)
+    assert named_r(root.world(), "/R/bin/R").label == "R"
+
+
+def test_description_with_brackets_that_never_close(build, root):
+    build.file("torch/DESCRIPTION", "Imports: Rcpp (>= 1.0), bit64 " + "(" * 300_000)
+    assert imports(root.view(), "/torch") == ["Rcpp", "bit64"]
+
+
+def test_r_script_with_calls_that_never_close(build, root):
+    founding.r_home(build)
+    build.file("a.R", "Sys.setenv(" * 50_000 + 'TORCH_HOME = "a")')
+    assert "chooses R's libraries" in follow(root.world(), ["/R/bin/R", "--file=/a.R"]).doubt
+
+
+def test_makevars_that_multiplies_its_options(build, root):
+    founding.r_home(build)
+    copies = "".join(f"V{number} = $(A) $(A)\n" for number in range(30_000))
+    text = "A = -mavx\n" + "A = $(A) $(A)\n" * 40 + "CFLAGS = $(A) -march=last\n" + copies
+    build.file("home/.R/Makevars", text)
+    (setting,) = build_settings(root.world(), named_r(root.world(), "/R/bin/R"))
+    assert setting.options.endswith("-mavx -march=last")
+
+
+def test_cpp_name_that_doubles_every_few_bytes():
+    def doubling(times):
+        earlier = ["S0_", *(f"S{digit}_" for digit in "123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ")]
+        return "_Z1f1PIiiE" + "".join(f"S_I{half}{half}E" for half in earlier[:times])
+
+    assert demangle(doubling(1)) == "f(P<int, int>, P<P<int, int>, P<int, int>>)"
+    assert demangle(doubling(36)) == doubling(36)
+
+
+def test_many_slices_of_one_gpu():
+    visible = ",".join(f"MIG-GPU-1/{number}" for number in range(50_000))
+    assert select([Gpu(0, "A100", "GPU-1")], visible)[7].uuid == "MIG-GPU-1/7"
