@@ -61,6 +61,8 @@ def new_room(survey: Survey, sizes: Sizes, replaces: Segment | None = None) -> R
     if must_match or (not is_program and hole <= CHEAP_HOLE and not survey.base % page):
         offset += hole
         address = offset + survey.base
+    if offset - image.size > MAX_HOLE + CHEAP_HOLE:
+        raise UnsupportedLayout(f"is aligned for pages of {text.size(page)}")
 
     flags = c.PF_R | (c.PF_W if _has(sizes, Kind.DYNAMIC) else 0)
     empty = Segment(c.PT_LOAD, flags, offset, address, address, 0, 0, page)

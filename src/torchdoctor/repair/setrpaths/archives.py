@@ -14,6 +14,7 @@ from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.rewrite import Engine, write_edited
 from torchdoctor.repair.setrpaths import zips
 from torchdoctor.repair.setrpaths.edits import decide
+from torchdoctor.repair.setrpaths.repack import repack
 from torchdoctor.repair.setrpaths.request import Request
 from torchdoctor.repair.store import record
 from torchdoctor.repair.store.caveats import merged
@@ -21,7 +22,6 @@ from torchdoctor.repair.store.files import write_new
 from torchdoctor.repair.store.state import state_of
 
 SUFFIXES = (".whl", ".jar")
-MAX_RECORD_BYTES = 64 << 20
 _RECORD = re.compile(r"[^/]+\.dist-info/RECORD")
 _SIGNATURE = re.compile(r"[^/]+\.dist-info/RECORD\.(jws|p7s)|(?i:META-INF/[^/]+\.SF)")
 
@@ -58,7 +58,7 @@ class ArchivePatch:
             if replacements:
                 caveats += self._check_signature(archive)
                 replacements |= self._records(archive, replacements, f"{destination}.record")
-                zips.repack(archive, destination, replacements, self.progress)
+                repack(archive, destination, replacements, self.progress)
         for scratch in replacements.values():
             os.unlink(scratch)
         return caveats
@@ -93,14 +93,18 @@ class ArchivePatch:
     def _records(
         self, archive: ZipFile, patched: dict[ZipInfo, str], scratch: str
     ) -> dict[ZipInfo, str]:
-        states = {os.path.normpath(m.filename): state_of(file) for m, file in patched.items()}
+        states = {_name_in_record(member): state_of(file) for member, file in patched.items()}
         records = {}
         for number, member in enumerate(archive.infolist()):
             if _RECORD.fullmatch(member.filename):
-                if member.file_size > MAX_RECORD_BYTES:
-                    raise TorchDoctorError(f"refusing {self.path}: its RECORD is absurdly large")
+                record.check_size(f"{self.path}:{member.filename}", member.file_size)
                 with archive.open(member) as content:
                     text = content.read(member.file_size)
                 records[member] = f"{scratch}{number}"
                 write_new(records[member], record.updated(text, states))
         return records
+
+
+def _name_in_record(member: ZipInfo) -> str:
+    """A RECORD is in UTF-8, and is read as file names are, whatever the locale makes of it."""
+    return os.path.normpath(os.fsdecode(member.filename.encode()))

@@ -1,16 +1,15 @@
-"""Reads a zip file that may be hostile, and writes it again with some members replaced.
+"""Reads a zip file that may be hostile.
 
 No member's name is ever used as a path on the disk.
 """
 
-import copy
+import io
 import os
 import shutil
 import stat
 import struct
-import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
@@ -20,18 +19,30 @@ from torchdoctor.core.text import size
 # Real wheels unpack to a few times their size. Small files of padding do much better.
 MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 64 << 20
+MAX_DIRECTORY_BYTES = 32 << 20  # some 250,000 members
 CHUNK = 1 << 20
-_ENCRYPTED, _UTF8_NAME, _ZIP64_FIELD = 0x1, 0x800, 1
+_ENCRYPTED = 0x1
+_LOCAL_HEADER_BYTES = 30
+_DAMAGE = (BadZipFile, zlib.error, struct.error, EOFError, UnicodeError, NotImplementedError)
 _BY_HAND = "If you trust it, unpack it, run setrpaths on the folder, and pack it again."
+
+
+class _Source(io.BufferedReader):
+    """zipfile reads the list of members in one piece, and then makes an object of each."""
+
+    def read(self, length: int | None = -1) -> bytes:
+        if length and length > MAX_DIRECTORY_BYTES:
+            raise BadZipFile(f"its list of members is larger than {size(MAX_DIRECTORY_BYTES)}")
+        return super().read(length)
 
 
 @contextmanager
 def opened(path: str) -> Iterator[ZipFile]:
     try:
-        with ZipFile(path) as archive:
+        with _Source(io.FileIO(path)) as file, ZipFile(file) as archive:
             _check(path, archive)
             yield archive
-    except (BadZipFile, zlib.error, EOFError, UnicodeError, NotImplementedError) as error:
+    except _DAMAGE as error:
         reason = str(error) or "it is cut short"
         raise TorchDoctorError(
             f"{path} is not a readable zip archive: {reason}", "Download or build it again."
@@ -48,88 +59,14 @@ def extract(archive: ZipFile, member: ZipInfo, destination: str) -> None:
         shutil.copyfileobj(source, file, CHUNK)
 
 
-def repack(
-    archive: ZipFile,
-    destination: str,
-    replacements: Mapping[ZipInfo, str],
-    progress: Callable[[int, int], None],
-) -> None:
-    """Keeps the order, names, times, modes and comments. `replacements` name files."""
-    members = archive.infolist()
-    done, total = 0, sum(member.file_size for member in members)
-    with open(destination, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        with open(str(archive.filename), "rb") as original:  # a runnable jar starts with a script
-            remaining = min(member.header_offset for member in members)
-            while remaining and (chunk := original.read(min(remaining, CHUNK))):
-                remaining -= file.write(chunk)
-        with ZipFile(file, "w") as result, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Duplicate name")
-            result.comment = archive.comment
-            for member in members:
-                new, header = replacements.get(member), _Header.like(member)
-                header.file_size = os.path.getsize(new) if new else member.file_size
-                with (
-                    open(new, "rb") if new else archive.open(member) as source,
-                    result.open(header, "w") as target,
-                ):
-                    while chunk := source.read(CHUNK):
-                        done += target.write(chunk)
-                        progress(min(done, total - 1), total)
-                header.external_attr = member.external_attr  # zipfile fills in a missing mode
-        file.flush()
-        os.fsync(file.fileno())
-    with ZipFile(destination) as written:
-        if damaged := written.testzip():
-            raise TorchDoctorError(f"{damaged} did not read back from the new {archive.filename}")
-    progress(total, total)
-
-
-class _Header(ZipInfo):
-    """Writes a name with the bytes that it had; zipfile would re-encode one that is not UTF-8."""
-
-    encoding = "utf-8"
-
-    @classmethod
-    def like(cls, member: ZipInfo) -> "_Header":
-        header = cls()
-        for name in ZipInfo.__slots__:
-            if hasattr(member, name):
-                setattr(header, name, copy.copy(getattr(member, name)))
-        header.extra = _without_zip64(member.extra)
-        header.encoding = "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
-        return header
-
-    def _encodeFilenameFlags(self) -> tuple[bytes, int]:
-        flag = _UTF8_NAME if self.encoding == "utf-8" else 0
-        return self.orig_filename.encode(self.encoding), self.flag_bits | flag
-
-
-def _without_zip64(extra: bytes) -> bytes:
-    """That field holds the old sizes; zipfile adds a new one where it is needed."""
-    kept = b""
-    while len(extra) >= 4:
-        kind, length = struct.unpack_from("<HH", extra)
-        kept += extra[: 4 + length] if kind != _ZIP64_FIELD else b""
-        extra = extra[4 + length :]
-    return kept
-
-
 def _check(path: str, archive: ZipFile) -> None:
-    packed = os.path.getsize(path)
-    for member in archive.infolist():
-        name = member.filename
-        if name.startswith(("/", "\\")) or ".." in name.replace("\\", "/").split("/"):
-            problem = "would be unpacked outside the archive's folder"
-        elif member.flag_bits & _ENCRYPTED:
-            problem = "is encrypted"
-        elif member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
-            problem = "is not compressed with deflate"  # zipfile puts no bound on the others
-        elif not 0 <= member.header_offset < packed:
-            problem = "lies outside the file"
-        else:
-            continue
-        raise TorchDoctorError(f"refusing {path}: its member {name} {problem}", _BY_HAND)
-    # zipfile stops at the declared size, so the sum is a true bound even if members overlap.
+    packed = end = os.path.getsize(path)
+    for member in sorted(archive.infolist(), key=lambda member: -member.header_offset):
+        if problem := _problem(member, end):
+            message = f"refusing {path}: its member {member.filename} {problem}"
+            raise TorchDoctorError(message, _BY_HAND)
+        end = member.header_offset
+    # zipfile stops at the declared size, so the sum is a true bound.
     unpacked = sum(member.file_size for member in archive.infolist())
     if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed):
         raise TorchDoctorError(
@@ -137,3 +74,17 @@ def _check(path: str, archive: ZipFile) -> None:
             "like a zip bomb",
             _BY_HAND,
         )
+
+
+def _problem(member: ZipInfo, end: int) -> str | None:
+    """`end` is where the next member starts."""
+    name = member.filename.replace("\\", "/")
+    if name.startswith("/") or ".." in name.split("/"):
+        return "would be unpacked outside the archive's folder"
+    if member.flag_bits & _ENCRYPTED:
+        return "is encrypted"
+    if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+        return "is not compressed with deflate"  # zipfile puts no bound on the others
+    if not 0 <= member.header_offset <= end - _LOCAL_HEADER_BYTES - member.compress_size:
+        return "overlaps another, or lies outside the file"
+    return None

@@ -87,20 +87,37 @@ def backup_bytes(entries: Iterable[Entry]) -> int:
 
 def _follow(path: str, now: State, entries: list[Entry], outdated: list[Entry]) -> Trace:
     # By content, not by time: the clocks of two nodes need not agree.
-    # A hash proves that a file is ours. That a name is still free, or a link, proves nothing.
-    doubtful = [entry for entry in outdated if entry.step.after.kind != "file"]
-    rest, chain, state = [entry for entry in entries if entry not in doubtful], [], now
-    while entry := next((e for e in rest if e.step.after == state), None):
-        rest.remove(entry)
-        chain.append(entry)
-        state = entry.step.before
-    rest += doubtful
-    known, reverted = {now, *(entry.step.before for entry in chain)}, []
-    while entry := next((e for e in rest if e.step.before in known), None):
-        rest.remove(entry)
-        reverted.append(entry)
-        known.add(entry.step.after)
-    return Trace(path, now, tuple(chain), tuple(reverted), tuple(rest), bool(outdated))
+    # A digest proves that a file is ours. That a name is still free, or a link, proves nothing.
+    doubtful = {entry for entry in outdated if entry.step.after.kind != "file"}
+    writers: dict[State, list[Entry]] = {}
+    for entry in reversed(entries):
+        if entry not in doubtful:
+            writers.setdefault(entry.step.after, []).append(entry)
+    chain, state = [], now
+    while writers.get(state):
+        chain.append(writers[state].pop())  # the newest
+        state = chain[-1].step.before
+    rest = _except(entries, chain)
+    reverted = _starting_from([now, *(entry.step.before for entry in chain)], rest)
+    return Trace(path, now, tuple(chain), reverted, _except(rest, reverted), bool(outdated))
+
+
+def _starting_from(states: list[State], entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """The entries that began in one of `states`, or where another of them ended."""
+    starts: dict[State, list[Entry]] = {}
+    for entry in entries:
+        starts.setdefault(entry.step.before, []).append(entry)
+    found: list[Entry] = []
+    while states:
+        following = starts.pop(states.pop(), [])
+        found += following
+        states += (entry.step.after for entry in following)
+    return tuple(found)
+
+
+def _except(entries: Iterable[Entry], others: Iterable[Entry]) -> tuple[Entry, ...]:
+    unwanted = set(others)
+    return tuple(entry for entry in entries if entry not in unwanted)
 
 
 def _by_path(entries: Iterable[Entry]) -> dict[str, list[Entry]]:

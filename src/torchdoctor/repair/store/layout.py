@@ -85,8 +85,14 @@ def is_reachable(path: str) -> bool:
 
 
 def require_plain_folder(folder: str) -> None:
-    if os.path.islink(folder):
+    """A part of a store that is there must be a real folder: not a way out, nor a FIFO."""
+    try:
+        mode = os.lstat(folder).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if not stat.S_ISDIR(mode):
+        what = "a symlink" if stat.S_ISLNK(mode) else "not a folder"
         raise TorchDoctorError(
-            f"{folder} is a symlink, and torchdoctor never makes one there",
+            f"{folder} is {what}, so torchdoctor did not make it",
             "Remove it, or put the real folder in its place.",
         )

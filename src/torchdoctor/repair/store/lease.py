@@ -48,8 +48,8 @@ class Lease:
             pause = min(pause * 1.5, self._patience / 30)
             time.sleep(pause)
         for name in listdir(self._store.folder):  # offers of killed runs; a live one offers again
-            if name.startswith("lease-"):
-                shutil.rmtree(f"{self._store.folder}/{name}", ignore_errors=True)
+            if name.startswith("lease-") and os.path.isdir(path := f"{self._store.folder}/{name}"):
+                shutil.rmtree(path, ignore_errors=True)
         self._heart.start()
         return self
 

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import re
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -89,6 +90,11 @@ def _leave(store: Store) -> None:
 
 def _take(store: Store, on_wait: Callable[[], None]) -> int | None:
     """None if the file that we waited on is no longer the lock."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.lstat(store.lock).st_mode):  # a device may act when it is opened
+            raise TorchDoctorError(
+                f"{store.lock} is not a regular file, so torchdoctor did not make it", "Remove it."
+            )
     descriptor = os.open(store.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         if os.fstat(descriptor).st_nlink == 1:  # never change a file that has other names

@@ -1,17 +1,23 @@
 """A wheel's RECORD: which one lists a file, and its text after the file has changed."""
 
 import base64
+import codecs
 import csv
 import io
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice
 
+from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import ancestors
+from torchdoctor.core.text import size
 from torchdoctor.repair.store.layout import listdir
 from torchdoctor.repair.store.state import ABSENT, State
 
+MAX_BYTES = 16 << 20  # torch's is 1.3 MB
+_LINE = re.compile(rb"(?P<row>[^\r\n]+)(?P<ending>\r\n|\r|\n|)")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _TARGET_DEPTH = 3  # as in nvidia/cudnn/lib
 
@@ -29,7 +35,8 @@ class Packages:
             for name in listdir(self.folder)
             if name.endswith(".dist-info")
         ]
-        return {p: b"\n" + read(p) for p in paths if os.path.isfile(p) and os.access(p, os.R_OK)}
+        readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
+        return {path: b"\n" + read(path).removeprefix(codecs.BOM_UTF8) for path in readable}
 
     def holds(self, name: str) -> bool:
         """Whether a wheel has put files in the subfolder."""
@@ -61,36 +68,45 @@ def packages_around(folder: str) -> Packages | None:
 
 def read(path: str) -> bytes:
     with open(path, "rb") as file:
-        return file.read()
+        check_size(path, length := os.fstat(file.fileno()).st_size)
+        return file.read(length)
+
+
+def check_size(name: str, length: int) -> None:
+    if length > MAX_BYTES:
+        raise TorchDoctorError(
+            f"{name} is damaged: it is larger than {size(MAX_BYTES)}, which no wheel's RECORD is"
+        )
 
 
 def updated(record: bytes, changes: Mapping[str, State]) -> bytes:
     """Rewrites, drops or adds the rows for `changes`. Every other byte stays."""
-    ending = b"\r\n" if b"\r\n" in record else b"\n"
-    lines, seen = [], set()
-    for line in record.splitlines(keepends=True):
-        name = _name(line)
-        if name in changes:
+    result, seen, copied = bytearray(), set(), 0
+    for line in _LINE.finditer(record):
+        if (name := _name(line["row"])) in changes:
             seen.add(name)
-            lines.append(_row(name, changes[name], line[len(line.rstrip(b"\r\n")) :]))
-        else:
-            lines.append(line)
+            result += record[copied : line.start()] + _row(name, changes[name], line["ending"])
+            copied = line.end()
+    result += record[copied:]
     # A new link is listed so that uninstalling removes it, and with it the package's folder.
+    ending = b"\r\n" if b"\r\n" in record else b"\n"
     added = [_row(n, s, ending) for n, s in changes.items() if n not in seen and s.kind == "link"]
-    if added and lines and not lines[-1].endswith(b"\n"):
-        lines.append(ending)
-    return b"".join(lines + added)
+    if added and result and not result.endswith(b"\n"):
+        result += ending
+    return b"".join([result, *added])
 
 
 def _count(record: bytes, start: str) -> int:
     return sum(record.count(lead + os.fsencode(start)) for lead in (b"\n", b'\n"'))
 
 
-def _name(line: bytes) -> str:
+def _name(row: bytes) -> str:
+    text = os.fsdecode(row.removeprefix(codecs.BOM_UTF8))
     try:
-        return os.path.normpath(next(csv.reader([os.fsdecode(line).lstrip("\ufeff")]))[0])
-    except (csv.Error, IndexError, StopIteration):
+        name = next(csv.reader([text]))[0] if text.startswith('"') else text.partition(",")[0]
+    except csv.Error:
         return ""
+    return os.path.normpath(name) if "\0" not in name else ""
 
 
 def _row(name: str, state: State, ending: bytes) -> bytes:

@@ -13,7 +13,7 @@ Fault = tuple[str, int]  # a sentence, and the address that it is about
 
 def check_layout(old: Reading, new: Reading) -> None:
     """A fault that the original already had is not the edit's."""
-    page = max(4096, *(load.p_align for load in old.loads))
+    page = max([4096, *(load.p_align for load in old.loads)])
     inherited = set(_faults(old, page))
     for fault in _faults(new, page):
         if fault not in inherited:

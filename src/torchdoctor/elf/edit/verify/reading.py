@@ -17,11 +17,17 @@ from torchdoctor.elf.edit.patch import WrongResult
 
 Record = Any  # pyelftools' Container, whose fields are attributes
 
+# Tables can overlap and chains can be shared, so even a small file can ask for endless work.
+MAX_RECORDS = 50_000  # headers, dynamic entries and versions; a real file has some hundreds
+_MAX_NAME_BYTES = 1 << 30
+_MAX_READ_BYTES = 512 << 20
+
 
 class Reading:
     def __init__(self, stream: BinaryIO) -> None:
         self.stream = stream
         self.size = stream.seek(0, os.SEEK_END)
+        self._records = self._name_bytes = 0
         magic = self.read(0, 6)
         if magic[:4] != b"\x7fELF" or magic[4] not in (1, 2):
             raise WrongResult("it is not an ELF file")
@@ -36,6 +42,8 @@ class Reading:
     def read(self, offset: int, length: int) -> bytes:
         if offset + length > self.size:
             raise WrongResult("it ends too soon")
+        if length > _MAX_READ_BYTES:
+            raise WrongResult("one of its tables is impossibly large")
         self.stream.seek(offset)
         return self.stream.read(length)
 
@@ -109,6 +117,9 @@ class Reading:
     def string(self, index: int) -> bytes:
         if (end := self.strings.find(0, index)) < 0:
             raise WrongResult("a name lies outside its string table")
+        self._name_bytes += end - index
+        if self._name_bytes > _MAX_NAME_BYTES:
+            raise WrongResult("its names are impossibly long")
         return self.strings[index:end]
 
     def symbols(self) -> Iterator[tuple[bytes, int, bool]]:
@@ -141,6 +152,7 @@ class Reading:
         if not last or last < first:
             return first
         while not self._words(buckets + 4 * (bucket_count + last - first), 1)[0] & 1:
+            self._count_record()
             last += 1
         return last + 1
 
@@ -156,4 +168,10 @@ class Reading:
     def _parse(self, kind: str, offset: int) -> Record:
         if offset > self.size:
             raise WrongResult("it ends too soon")
+        self._count_record()
         return struct_parse(getattr(self._structs, kind), self.stream, offset)
+
+    def _count_record(self) -> None:
+        self._records += 1
+        if self._records > MAX_RECORDS:
+            raise WrongResult(f"its tables have more than {MAX_RECORDS:,} entries")
