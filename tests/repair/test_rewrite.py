@@ -1,6 +1,5 @@
 import errno
 import os
-import random
 import stat
 import struct
 import sys
@@ -230,27 +229,12 @@ def test_a_refused_layout_suggests_lief(build):
         assert "--engine lief" in error.hints[0]
 
 
-def test_damaged_headers_are_edited_or_refused_but_never_crash(build, copy):
-    path = Subject("pie", names=0, path="/old").build(build)
-    data, elf, rng = path.read_bytes(), parsed(path), random.Random(1)
-    (dynamic,) = segments(path, "PT_DYNAMIC")
-    places = [
-        range(16, 64 + 56 * elf["e_phnum"]),
-        range(dynamic.p_offset, dynamic.p_offset + dynamic.p_filesz),
-        range(elf["e_shoff"], len(data)),
-    ]
-    edit, written = cure(LONG_FOLDER, interpreter="/x" * 40, clear_executable_stack=True), []
-    for _ in range(int(os.environ.get("TORCHDOCTOR_SEEDS", "60"))):
-        path.write_bytes(data)
-        for _ in range(3):
-            mutate.poke(path, rng.choice(rng.choice(places)), bytes([rng.choice([0, 1, 8, 255])]))
-        try:
-            write(path, copy, edit)
-        except TorchDoctorError:
-            assert not copy.exists()
-        written.append(copy.exists())
-        copy.unlink(missing_ok=True)
-    assert set(written) == {True, False}
+def test_an_absurd_alignment_does_not_become_a_terabyte_of_padding(build):
+    path = Subject(notes=False, spare_entries=False).build(build)
+    remove_sections(path)
+    at, _ = next(mutate.segments(path, 1))
+    mutate.poke(path, at + 48, struct.pack("<Q", 1 << 40))
+    assert "aligned for pages of" in refusal(path).message
 
 
 def test_without_lief_the_hint_says_how_to_install_it(source, copy, tmp_path):

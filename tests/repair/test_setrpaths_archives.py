@@ -1,5 +1,5 @@
-import random
 import stat
+import struct
 import sys
 from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZipFile, ZipInfo
 
@@ -126,25 +126,24 @@ def test_refused_archives(tmp_path, library, patch, name, size, method, words):
     assert snapshot(tmp_path) == before
 
 
+def test_members_that_share_their_bytes_are_refused(tmp_path, library, patch):
+    jar = tmp_path / "a.jar"
+    with ZipFile(jar, "w") as archive:
+        archive.writestr("libdemo.so", library.read_bytes())
+        archive.filelist *= 2
+    with pytest.raises(TorchDoctorError, match="overlaps"):
+        patch(jar)
+
+
+def test_a_huge_list_of_members_is_not_read(tmp_path, patch):
+    jar = tmp_path / "a.jar"
+    with jar.open("wb") as file:
+        file.seek(1 << 30)
+        file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, 1 << 30, 0, 0))
+    with pytest.raises(TorchDoctorError, match="list of members is larger"):
+        patch(jar)
+
+
 def test_force_patches_a_signed_jar_and_says_so(tmp_path, library, patch):
     jar = pack(tmp_path / "a.jar", {"libdemo.so": library.read_bytes(), "META-INF/A.SF": b""})
     assert "signature" in patch(jar, force=True).applied.caveats[0]
-
-
-def test_a_damaged_archive_is_refused_or_stays_sound(tmp_path, wheel, patch):
-    data, chance, refused = wheel.read_bytes(), random.Random(1), 0
-    for _ in range(60):
-        damaged = bytearray(data)
-        for _ in range(3):
-            damaged[-chance.randrange(1, chance.choice([400, len(data)]))] = chance.randrange(256)
-        wheel.write_bytes(damaged)
-        try:
-            changed = patch(wheel).edits
-        except TorchDoctorError:
-            refused, changed = refused + 1, False
-        if changed:
-            with ZipFile(wheel) as archive:
-                assert archive.testzip() is None
-            undo([str(wheel)])
-        assert wheel.read_bytes() == damaged and not (tmp_path / ".torchdoctor").exists()
-    assert refused

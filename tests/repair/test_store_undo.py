@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tests.repair.store_cases import (
 from tests.support import snapshot
 from torchdoctor.core.changes import Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.repair.store import documents
 from torchdoctor.repair.store.undo import Undone, undo
 
 SAMPLE = Path(__file__).with_name("journal-format-1.json")
@@ -209,7 +211,11 @@ def test_a_newer_format_is_refused(sample, tmp_path):
         {"record": "../RECORD"},
         {"run": "x/../../.."},
         {"number": "../1"},
+        {"number": True},
         {"before": 7},
+        {"before": None},
+        {"before": {"sha256": "0" * 64, "size": 10**400}},
+        {"before": {"link": "a", "owner": 2**32 - 1}},
         {"before": {"link": ""}},
     ],
     ids=ascii,
@@ -225,3 +231,27 @@ def test_a_journal_cannot_reach_outside(sample, tmp_path, field):
 def test_a_damaged_journal_is_a_clear_error(sample, tmp_path, text):
     sample.write_text(text)
     assert "is damaged" in refusal(tmp_path, tmp_path)
+
+
+def test_a_huge_journal_is_not_read(sample, tmp_path):
+    os.truncate(sample, 1 << 40)
+    with pytest.raises(TorchDoctorError, match="is damaged: it is larger than"):
+        undo([str(tmp_path)])
+
+
+def test_a_journal_too_large_to_read_back_is_not_written(build, tmp_path, monkeypatch):
+    case, before = r_install(build), snapshot(tmp_path)
+    monkeypatch.setattr(documents, "MAX_BYTES", 500)
+    with pytest.raises(TorchDoctorError, match="would grow past"):
+        case.apply()
+    assert snapshot(tmp_path) == before
+
+
+def test_a_long_chain_of_changes_to_one_path(sample, tmp_path):
+    document = json.loads(sample.read_text())
+    link = document["changes"][1]
+    states = [None, *({"link": f"lib{n}.so"} for n in range(3000)), link["after"]]
+    document["changes"] = [link | {"before": a, "after": b} for a, b in pairwise(states)]
+    sample.write_text(json.dumps(document))
+    undo([str(tmp_path)])
+    assert os.listdir(tmp_path / "torch/lib") == ["liblantern.so"]

@@ -1,9 +1,10 @@
 """Shows on stderr how a long copy is getting on."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from torchdoctor.core.text import printable, size
 from torchdoctor.report.terminal import show, wants_colour
@@ -16,16 +17,23 @@ LINES_PER_FILE = 4
 
 @contextmanager
 def copy_progress() -> Iterator[Report]:
-    display = _Bar() if wants_colour(sys.stderr) else _Lines()
+    """A reader that goes away, as `head` does, must not end a run halfway."""
+    display: _Bar | _Lines | None = None
 
     def report(path: str, done: int, total: int) -> None:
-        if total >= LONG_COPY:
-            display.update(path, min(done, total), total)
+        nonlocal display
+        if total >= LONG_COPY and sys.stderr:
+            display = display or (_Bar() if wants_colour(sys.stderr) else _Lines())
+            with suppress(OSError):
+                display.update(path, min(done, total), total)
 
+    on_closed_pipe = signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     try:
         yield report
     finally:
-        display.close()
+        signal.signal(signal.SIGPIPE, on_closed_pipe)
+        if display:
+            display.close()
 
 
 class _Lines:

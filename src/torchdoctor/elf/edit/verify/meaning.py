@@ -1,6 +1,7 @@
 """Whether the copy asks of the loader what the original did, plus the edit."""
 
 import os
+from bisect import bisect_left
 from collections import Counter
 
 from elftools.elf.constants import P_FLAGS
@@ -35,7 +36,7 @@ def check_meaning(old: Reading, new: Reading, edit: ElfEdit) -> None:
     ):
         if found != expected:
             raise WrongResult(f"its {what} is wrong")
-    if _symbols(new) != _symbols(old):
+    if not _symbols_agree(old, new):
         raise WrongResult("its symbols have changed")
 
 
@@ -92,6 +93,22 @@ def _property_notes(file: Reading) -> object:
     return {note for note in notes if any(mark in note[1] for mark in _NT_GNU_PROPERTY)}
 
 
-def _symbols(file: Reading) -> int:
-    """A digest that ignores order, so that a hundred thousand names need not be held at once."""
-    return sum(map(hash, file.symbols()))
+def _symbols_agree(old: Reading, new: Reading) -> bool:
+    if old.symbol_table != new.symbol_table:
+        return _symbol_digest(old) == _symbol_digest(new)
+    # Only a name that ends after the string tables begin to differ can have changed.
+    last_end = old.strings.rfind(0, 0, _common_length(old.strings, new.strings))
+    names = (name for name, _, _ in old.symbols() if name > last_end)
+    return all(old.string(name) == new.string(name) for name in names)
+
+
+def _common_length(first: bytes, second: bytes) -> int:
+    def differs_by(index: int) -> bool:
+        return not second.startswith(memoryview(first)[: index + 1])
+
+    return bisect_left(range(len(first)), True, key=differs_by)
+
+
+def _symbol_digest(file: Reading) -> int:
+    """It ignores order, so that a hundred thousand names need not be held at once."""
+    return sum(hash((file.string(name), info, bool(at))) for name, info, at in file.symbols())

@@ -32,6 +32,7 @@ class Reading:
         if magic[:4] != b"\x7fELF" or magic[4] not in (1, 2):
             raise WrongResult("it is not an ELF file")
         self.bits, self._order = 32 * magic[4], "<" if magic[5] == 1 else ">"
+        self._symbol = struct.Struct(self._order + ("IBxH16x" if self.bits == 64 else "I8xBxH"))
         self._structs = ELFStructs(little_endian=magic[5] == 1, elfclass=self.bits)
         self._structs.create_basic_structs()
         self.header: Record = self._parse("Elf_Ehdr", 0)
@@ -122,12 +123,13 @@ class Reading:
             raise WrongResult("its names are impossibly long")
         return self.strings[index:end]
 
-    def symbols(self) -> Iterator[tuple[bytes, int, bool]]:
-        """Each dynamic symbol's name, its type and binding, and whether it is defined."""
-        record = struct.Struct(self._order + ("IBxH16x" if self.bits == 64 else "I8xBxH"))
-        table = self.mapped(self.tags.get("DT_SYMTAB", 0), self._symbol_count() * record.size)
-        for name, info, section in record.iter_unpack(table):
-            yield self.string(name), info, bool(section)
+    @cached_property
+    def symbol_table(self) -> bytes:
+        return self.mapped(self.tags.get("DT_SYMTAB", 0), self._symbol_count() * self._symbol.size)
+
+    def symbols(self) -> Iterator[tuple[int, int, int]]:
+        """Each dynamic symbol's st_name, st_info and st_shndx."""
+        return self._symbol.iter_unpack(self.symbol_table)
 
     def versions(self) -> Iterator[tuple[bytes, bytes]]:
         """(library, version) for each version needed, and (b"", version) for each one defined."""
@@ -141,7 +143,7 @@ class Reading:
     def _symbol_count(self) -> int:
         for section in self.sections:
             if section.sh_type == "SHT_DYNSYM" and section.sh_addr == self.tags.get("DT_SYMTAB"):
-                return int(section.sh_size // (24 if self.bits == 64 else 16))
+                return int(section.sh_size // self._symbol.size)
         if "DT_HASH" in self.tags:
             return self._words(self.tags["DT_HASH"], 2)[1]
         if "DT_GNU_HASH" not in self.tags:
