@@ -6,7 +6,7 @@ Section headers are never read here. A file loads without them, and patchers lea
 import struct
 from array import array
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from sys import byteorder
 from typing import Literal, NamedTuple
 
@@ -66,7 +66,7 @@ class Layout:
 
     def record(self, fields: str) -> struct.Struct:
         """A struct format in which W stands for an address-sized word."""
-        return struct.Struct(self.prefix + fields.replace("W", self.word))
+        return _struct(self.prefix + fields.replace("W", self.word))
 
     def integers(self, code: Literal["H", "I", "Q"], data: bytes) -> "array[int]":
         values = array(code)
@@ -75,11 +75,33 @@ class Layout:
             values.byteswap()
         return values
 
+    def column(
+        self, code: Literal["H", "I", "Q"], table: bytes, at: int, size: int
+    ) -> "array[int]":
+        """The field that lies `at` bytes into each record of a table."""
+        width = array(code).itemsize
+        whole = memoryview(table)[: len(table) - len(table) % width]
+        return self.integers(code, whole.cast(code)[at // width :: size // width].tobytes())
+
     def unpack_segment(self, data: bytes, offset: int) -> Segment:
         fields = self.segment.unpack_from(data, offset)
         if self.bits == 32:  # ELF32 keeps p_flags next to last
             fields = (fields[0], fields[6], *fields[1:6], fields[7])
         return Segment(*fields)
+
+
+_struct = cache(struct.Struct)
+
+
+def positions(values: "array[int]", wanted: int, mask: int = -1) -> list[int]:
+    """Where a column's masked values equal `wanted`. A search of its lowest bytes comes first."""
+    width = values.itemsize
+    lowest = values.tobytes()[0 if byteorder == "little" else width - 1 :: width]
+    found, at = [], -1
+    while (at := lowest.find(wanted & 255, at + 1)) >= 0:
+        if values[at] & mask == wanted:
+            found.append(at)
+    return found
 
 
 class ElfImage:

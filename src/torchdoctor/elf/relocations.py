@@ -1,11 +1,12 @@
 """Which symbols a file's relocations use, and for what."""
 
 import enum
+from array import array
 from collections.abc import Iterator
 from functools import cached_property
 
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.image import ElfImage, positions
 
 
 class Use(enum.Enum):
@@ -34,9 +35,10 @@ class Relocations:
 
     def symbols(self, use: Use) -> list[int]:
         """Indexes of the symbols used in one way, other than DATA. 0 is the file itself."""
-        mask = (1 << self._shift) - 1
-        wanted = next((number for number, kind in self._types.items() if kind is use), None)
-        return [info >> self._shift for info in self._infos if info & mask == wanted]
+        infos, mask = self._infos, (1 << self._shift) - 1
+        kinds = (number for number, kind in self._types.items() if kind is use)
+        used = (infos[at] >> self._shift for kind in kinds for at in positions(infos, kind, mask))
+        return list(dict.fromkeys(used))
 
     @property
     def highest_symbol(self) -> int:
@@ -46,19 +48,19 @@ class Relocations:
     def _by_symbol(self) -> dict[int, set[Use]]:
         mask = (1 << self._shift) - 1
         uses: dict[int, set[Use]] = {}
-        for info in self._infos:
+        for info in set(self._infos):
             if kind := info & mask:  # type 0 does nothing
                 uses.setdefault(info >> self._shift, set()).add(self._types.get(kind, Use.DATA))
         return uses
 
     @cached_property
-    def _infos(self) -> dict[int, None]:
-        """The distinct r_info values, in file order."""
+    def _infos(self) -> "array[int]":
+        """The r_info values, in file order."""
         layout = self._image.layout
-        infos: dict[int, None] = {}
+        infos, width = array(layout.word), layout.bits // 8
         for address, length, words in self._tables():
             data = self._image.at(address, length, "relocations")
-            infos.update(dict.fromkeys(layout.integers(layout.word, data)[1::words]))
+            infos += layout.column(layout.word, data, width, words * width)
         return infos
 
     def _tables(self) -> Iterator[tuple[int, int, int]]:

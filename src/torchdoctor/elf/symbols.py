@@ -1,13 +1,20 @@
-"""The dynamic symbol table, read in bulk: torch has over a hundred thousand symbols."""
+"""The dynamic symbol table. Torch has over a hundred thousand symbols, so few become objects."""
 
-from collections.abc import KeysView
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfError, ElfImage
+from torchdoctor.elf.gnu_hash import GnuHashTable
+from torchdoctor.elf.image import ElfError, ElfImage, positions
 from torchdoctor.elf.relocations import Relocations
 from torchdoctor.elf.versions import Version, Versions
+
+_PLAIN_INFOS = frozenset(
+    binding << 4 | kind
+    for binding in (c.STB_GLOBAL, c.STB_WEAK, c.STB_GNU_UNIQUE)
+    for kind in (c.STT_NOTYPE, c.STT_OBJECT, c.STT_FUNC, c.STT_TLS, c.STT_GNU_IFUNC)
+)
 
 
 class Symbol(NamedTuple):
@@ -26,103 +33,140 @@ class Symbol(NamedTuple):
         return self.other & 3
 
 
+class Imports(NamedTuple):
+    """The undefined symbols that ask for one version, or for none."""
+
+    version: Version | None
+    numbers: list[int]
+    names: list[bytes]
+
+
 class SymbolTable:
+    """Only making one can raise ElfError, or asking for a number that it does not have."""
+
     def __init__(self, image: ElfImage, versions: Versions, relocations: Relocations) -> None:
         tags, layout = image.tags, image.layout
-        self._wide = layout.bits == 64
-        self._record = layout.record("IBBHQQ" if self._wide else "IIIBBH")
         self._versions = versions.by_slot
         self.has_hash_table = c.DT_GNU_HASH in tags or c.DT_HASH in tags
-        self._first_hashed, count = _extent(image, relocations)
-        self._table = image.at(tags.get(c.DT_SYMTAB, 0), count * self._record.size, "symbols")
+        self._index, self._first_hashed, count = _extent(image, relocations)
+
+        # One column for each field.
+        wide = layout.bits == 64
+        size, info_at = (24, 4) if wide else (16, 12)
+        table = image.at(tags.get(c.DT_SYMTAB, 0), count * size, "symbols")
+        self._starts = layout.column("I", table, 0, size)
+        self._values = layout.column(layout.word, table, 8 if wide else 4, size)
+        self._infos, self._others = table[info_at::size], table[info_at + 1 :: size]
+        self._sections = layout.column("H", table, info_at + 2, size)
 
         # The loader ignores DT_VERSYM in a file that neither defines nor needs a version.
         self.is_versioned = c.DT_VERSYM in tags and bool(versions.defined or versions.needed)
-        versyms = image.at(tags[c.DT_VERSYM], count * 2, "versions") if self.is_versioned else b""
-        self._versyms = layout.integers("H", versyms)
-
-        strings = image.at(tags.get(c.DT_STRTAB, 0), tags.get(c.DT_STRSZ, 0), "strings")
-        end_of = strings.index
-        starts = layout.integers("I", self._table)[:: self._record.size // 4]
-        try:
-            self._names = [strings[start : end_of(0, start)] for start in starts]
-        except ValueError:
-            # DT_STRSZ is wrong. The loader never reads it, so the file may still be good.
-            self._names = [image.string(start) for start in starts]
-        halves = layout.integers("H", self._table)
-        self._sections = halves[3::12] if self._wide else halves[7::8]
+        self._versyms = (
+            layout.integers("H", image.at(tags[c.DT_VERSYM], count * 2, "versions"))
+            if self.is_versioned
+            else b"\1" * count
+        )
+        # The loader never reads DT_STRSZ, so a file may be good although that is wrong.
+        last = max(self._starts, default=None)
+        length = 0 if last is None else last + len(image.string(last)) + 1
+        self._strings = image.at(tags.get(c.DT_STRTAB, 0), length, "strings")
+        self._plain_exports: dict[frozenset[int], set[bytes]] = {}
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._starts)
 
     def __getitem__(self, number: int) -> Symbol:
-        if number >= len(self._names):
+        if number >= len(self):
             raise ElfError("has a relocation for a symbol that does not exist")
-        fields = self._record.unpack_from(self._table, number * self._record.size)
-        if self._wide:
-            _, info, other, section, value, _ = fields
-        else:
-            _, value, _, info, other, section = fields
-        versym = self._versyms[number] if self.is_versioned else 1
+        (name,), info, versym = self._names([number]), self._infos[number], self._versyms[number]
+        place = self._others[number], self._sections[number], self._values[number]
         version = self._versions.get(versym & 0x7FFF)
-        name = self._names[number]
-        return Symbol(number, name, info >> 4, info & 15, other, section, value, versym, version)
+        return Symbol(number, name, info >> 4, info & 15, *place, versym, version)
 
     @cached_property
     def undefined(self) -> list[Symbol]:
-        symbols = (self[n] for n, section in enumerate(self._sections) if not section and n)
-        return [symbol for symbol in symbols if symbol.binding != c.STB_LOCAL]
+        return [self[number] for number in self._undefined_numbers]
+
+    @cached_property
+    def imports(self) -> list[Imports]:
+        by_slot: dict[int, list[int]] = {}
+        for number in self._undefined_numbers:
+            by_slot.setdefault(self._versyms[number] & 0x7FFF, []).append(number)
+        return [
+            Imports(self._versions.get(slot), numbers, self._names(numbers))
+            for slot, numbers in by_slot.items()
+        ]
 
     @property
-    def hashed_names(self) -> KeysView[bytes]:
-        """The names that a lookup can reach, defined or not."""
-        return self._last_by_name.keys()
+    def imports_tls(self) -> bool:
+        return any(self._infos[number] & 15 == c.STT_TLS for number in self._undefined_numbers)
 
-    def hashed(self, name: bytes) -> list[Symbol]:
-        """Every entry that a lookup of `name` reaches: one for each version."""
-        if name not in self._last_by_name:
-            return []
-        return [self[n] for n in (*self._earlier.get(name, ()), self._last_by_name[name])]
+    @cached_property
+    def hashed_names(self) -> list[bytes]:
+        """The names that a lookup can reach, defined or not."""
+        return self._names(range(self._first_hashed, len(self)))
+
+    def hashed(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
+        """Each of the names that a lookup reaches, with its entries: one for each version."""
+        index, starts, is_at = self._index, self._starts, self._strings.startswith
+        for name in index.admitted(names) if index else names:
+            numbers = index.numbers(name) if index else None
+            if numbers is None:
+                numbers = self._by_name.get(name)
+            elif len(numbers) != 1 or not is_at(name + b"\0", starts[numbers[0]]):
+                numbers = [n for n in numbers if is_at(name + b"\0", starts[n])]
+            if numbers:
+                yield name, numbers
 
     def named(self, name: bytes) -> list[Symbol]:
-        unhashed = self._names[: self._first_hashed]
-        return [self[n] for n, other in enumerate(unhashed) if other == name] + self.hashed(name)
+        unhashed = enumerate(self._names(range(self._first_hashed)))
+        numbers = [number for number, other in unhashed if other == name]
+        return [self[n] for n in numbers + dict(self.hashed([name])).get(name, [])]
+
+    def without_plain_exports(self, names: set[bytes], versyms: frozenset[int]) -> set[bytes]:
+        """Drops the names whose first entry is an ordinary definition with one of `versyms`."""
+        known = self._plain_exports.setdefault(versyms, set())
+        known.update(
+            name
+            for name, (number, *_) in self.hashed(names - known)
+            if self._infos[number] in _PLAIN_INFOS
+            and self._versyms[number] in versyms
+            and self._sections[number]
+            and self._values[number]
+            and not self._others[number]
+        )
+        return names - known
+
+    def _names(self, numbers: Iterable[int]) -> list[bytes]:
+        strings, end_of = self._strings, self._strings.find
+        return [strings[at : end_of(0, at)] for at in map(self._starts.__getitem__, numbers)]
 
     @cached_property
-    def _last_by_name(self) -> dict[bytes, int]:
-        numbers = range(self._first_hashed, len(self._names))
-        return dict(zip(self._names[self._first_hashed :], numbers, strict=True))
+    def _undefined_numbers(self) -> list[int]:
+        infos = self._infos
+        numbers = positions(self._sections, c.SHN_UNDEF)
+        return [number for number in numbers if number and infos[number] >> 4 != c.STB_LOCAL]
 
     @cached_property
-    def _earlier(self) -> dict[bytes, list[int]]:
-        earlier: dict[bytes, list[int]] = {}
-        if len(self._last_by_name) < len(self._names) - self._first_hashed:
-            for number in range(self._first_hashed, len(self._names)):
-                if self._last_by_name[self._names[number]] != number:
-                    earlier.setdefault(self._names[number], []).append(number)
-        return earlier
+    def _by_name(self) -> dict[bytes, list[int]]:
+        by_name: dict[bytes, list[int]] = {}
+        for number, name in enumerate(self.hashed_names, self._first_hashed):
+            by_name.setdefault(name, []).append(number)
+        return by_name
 
 
-def _extent(image: ElfImage, relocations: Relocations) -> tuple[int, int]:
-    """The first hashed symbol and the number of symbols, which only the hash table gives."""
+def _extent(image: ElfImage, relocations: Relocations) -> tuple[GnuHashTable | None, int, int]:
+    """With the first hashed symbol and the number of symbols, which only the hash table gives."""
     tags = image.tags
-
-    def words(address: int, count: int) -> list[int]:
-        return image.layout.integers("I", image.at(address, count * 4, "hash table")).tolist()
-
     if c.DT_SYMTAB not in tags:
-        return 0, 0
+        return None, 0, 0
     if c.DT_GNU_HASH in tags:
-        bucket_count, first, bloom_words, _ = words(tags[c.DT_GNU_HASH], 4)
-        buckets = tags[c.DT_GNU_HASH] + 16 + bloom_words * image.layout.bits // 8
-        last = max(words(buckets, bucket_count), default=0)
-        if last and last >= first:
-            while not words(buckets + 4 * (bucket_count + last - first), 1)[0] & 1:
-                last += 1
-            return first, last + 1
+        index = GnuHashTable(image, tags[c.DT_GNU_HASH])
+        if not index.is_empty:
+            return index, index.first, index.end
     elif c.DT_HASH in tags:
-        count = words(tags[c.DT_HASH], 2)[1]
-        return min(1, count), count
+        count = image.layout.integers("I", image.at(tags[c.DT_HASH], 8, "hash table"))[1]
+        return None, min(1, count), count
     # Nothing is exported, and then GNU ld's table does not say how many symbols are imported.
     count = relocations.highest_symbol + 1
-    return count, count
+    return None, count, count

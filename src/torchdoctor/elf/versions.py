@@ -36,6 +36,17 @@ class Versions:
     def _keys(self) -> set[tuple[str, int]]:
         return {(version.name, version.hash) for version in self.defined}
 
+    @cached_property
+    def _slots(self) -> dict[tuple[str, int], list[int]]:
+        slots: dict[tuple[str, int], list[int]] = {}
+        for slot, version in self.by_slot.items():
+            slots.setdefault((version.name, version.hash), []).append(slot)
+        return slots
+
+    def slots_of(self, version: Version) -> list[int]:
+        """What this file's symbols call another file's version."""
+        return self._slots.get((version.name, version.hash), [])
+
     def defines(self, version: Version) -> bool:
         return (version.name, version.hash) in self._keys
 

@@ -41,12 +41,15 @@ def resolve(
             table = candidate.elf.symbols
         except ElfError:  # reported when that object is bound
             continue
-        names = pending.keys() & table.hashed_names
+        entries = dict(table.hashed(pending))
         if build.stops_at_version_file and table.has_hash_table:
-            names |= {name for name, all_of in pending.items() if _names(all_of, candidate)}
-        for name in names:
+            entries = {
+                n: [] for n, all_of in pending.items() if _names(all_of, candidate)
+            } | entries
+        for name, numbers in entries.items():
+            symbols = [table[number] for number in numbers]
             for reference in pending.pop(name):
-                if outcome := _try(reference, candidate, table, build):
+                if outcome := _try(reference, candidate, symbols, build):
                     yield outcome
                 else:
                     pending.setdefault(name, []).append(reference)
@@ -56,7 +59,11 @@ def resolve(
 
 def definition(table: SymbolTable, name: bytes, version: Version | None) -> Symbol | None:
     """The symbol in one object that satisfies a reference."""
-    usable = [symbol for symbol in table.hashed(name) if _is_definition(symbol)]
+    return _best((table[n] for _, numbers in table.hashed([name]) for n in numbers), version)
+
+
+def _best(namesakes: Iterable[Symbol], version: Version | None) -> Symbol | None:
+    usable = [symbol for symbol in namesakes if _is_definition(symbol)]
     if version is not None:
         match = next((symbol for symbol in usable if _has_version(symbol, version)), None)
     else:
@@ -80,11 +87,12 @@ def is_lazy(requester: LoadedObject, reference: Symbol, build: LoaderBuild) -> b
 
 
 def _try(
-    reference: Symbol, candidate: LoadedObject, table: SymbolTable, build: LoaderBuild
+    reference: Symbol, candidate: LoadedObject, namesakes: list[Symbol], build: LoaderBuild
 ) -> Outcome | None:
     is_named = _names([reference], candidate)
-    if definition(table, reference.name, reference.version):
-        if is_named and not table.is_versioned and build.aborts_on_unversioned_provider:
+    if _best(namesakes, reference.version):
+        is_versioned = candidate.elf.symbols.is_versioned
+        if is_named and not is_versioned and build.aborts_on_unversioned_provider:
             return Outcome(reference, None, stopped_at=candidate)
         return Outcome(reference, candidate)
     if is_named and build.stops_at_version_file:

@@ -1,7 +1,7 @@
 """The link map: what is loaded, and the record of how each request was answered."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -55,7 +55,7 @@ class LoadedObject:
     names: set[str] = field(default_factory=set)
     lookups: list[Lookup] = field(default_factory=list)
     scopes: list[list["LoadedObject"]] = field(default_factory=list)  # where its symbols bind
-    providers: dict[int, "LoadedObject"] = field(default_factory=dict)  # by symbol number
+    bound_among: Collection["LoadedObject"] = ()  # those scopes' members, when it was relocated
 
     def __repr__(self) -> str:
         return f"<{self.path}>"

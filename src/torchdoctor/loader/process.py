@@ -20,6 +20,7 @@ from torchdoctor.loader.linkmap import LinkMap
 from torchdoctor.loader.objects import LoadedObject, Lookup, dependencies_first
 from torchdoctor.loader.relocation import Relocator
 from torchdoctor.loader.settings import Settings
+from torchdoctor.loader.sieve import Visible
 from torchdoctor.loader.tls import area_at_startup
 from torchdoctor.loader.versions import check_versions
 
@@ -163,9 +164,11 @@ class Process:
                 yield CpuLevel(loaded, level, self.settings.cpu.x86_level)
 
     def _relocate(self, added: list[LoadedObject], lazy: bool) -> Iterator[Fault]:
+        visible = Visible(added[0].scopes if added else [])  # the same for all of one load
+        lazy = lazy and not self.settings.binds_now
         for loaded in dependencies_first(added):
             try:
-                yield from self.relocator.relocate(loaded, lazy and not self.settings.binds_now)
+                yield from self.relocator.relocate(loaded, visible, lazy)
                 if self._map.started:
                     yield from self._tls.admit(loaded)
             except ElfError as error:

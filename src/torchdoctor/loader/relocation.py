@@ -9,6 +9,7 @@ from torchdoctor.loader.binding import Outcome, is_lazy, resolve, scope_of
 from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.loader.faults import UnboundSymbol
 from torchdoctor.loader.objects import LoadedObject
+from torchdoctor.loader.sieve import Visible, in_doubt
 
 
 class Relocator:
@@ -18,22 +19,25 @@ class Relocator:
         self.checked = 0
         self.undecided = 0
 
-    def relocate(self, requester: LoadedObject, lazy: bool) -> Iterator[UnboundSymbol]:
-        symbols, scope = requester.elf.symbols, scope_of(requester)
-        outcomes = resolve(symbols.undefined, scope, self._build)
-        if requester.place.via == "program":
-            copies = [symbols[number] for number in requester.elf.relocations.symbols(Use.COPY)]
-            others = [member for member in scope if member is not requester]
-            outcomes = chain(outcomes, resolve(copies, others, self._build))
-        failures = []
-        for outcome in outcomes:
-            self.checked += 1
-            if outcome.provider:
-                requester.providers[outcome.reference.number] = outcome.provider
-            elif outcome.stopped_at or outcome.reference.binding != c.STB_WEAK:
-                failures.append(outcome)
-        if failures:
-            yield from self._faults(requester, sorted(failures, key=lambda f: f.reference), lazy)
+    def relocate(
+        self, requester: LoadedObject, visible: Visible, lazy: bool
+    ) -> Iterator[UnboundSymbol]:
+        symbols = requester.elf.symbols
+        requester.bound_among = visible.members
+        doubtful = list(in_doubt(requester, visible))
+        is_program = requester.place.via == "program"
+        copied = requester.elf.relocations.symbols(Use.COPY) if is_program else []
+        copies = [symbols[number] for number in copied]
+        self.checked += sum(len(imports.names) for imports in symbols.imports) + len(copies)
+        if not (doubtful or copies):
+            return
+        scope = scope_of(requester)
+        others = (member for member in scope if member is not requester)
+        outcomes = chain(
+            resolve(doubtful, scope, self._build), resolve(copies, others, self._build)
+        )
+        if failures := sorted(filter(_is_failure, outcomes), key=lambda f: f.reference):
+            yield from self._faults(requester, failures, lazy)
 
     def still_unbound(self, fault: UnboundSymbol) -> bool:
         """A lazy reference is looked up at its first call, in scopes that may have grown."""
@@ -64,3 +68,8 @@ class Relocator:
                     continue  # the missing version is the cause, and has been reported
             is_deferred = lazy and is_lazy(requester, reference, self._build)
             yield UnboundSymbol(requester, provider, reference, stopped_at, fatal=not is_deferred)
+
+
+def _is_failure(outcome: Outcome) -> bool:
+    is_required = outcome.reference.binding != c.STB_WEAK
+    return outcome.provider is None and (is_required or outcome.stopped_at is not None)

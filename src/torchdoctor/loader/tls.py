@@ -59,7 +59,7 @@ class StaticArea:
 
     def _owners(self, requester: LoadedObject, use: Use) -> Iterator[LoadedObject]:
         symbols = requester.elf.symbols
-        if not _block(requester) and all(s.type != c.STT_TLS for s in symbols.undefined):
+        if not (_block(requester) or symbols.imports_tls):
             return
         for number in requester.elf.relocations.symbols(use):
             if not number or symbols[number].binding == c.STB_LOCAL or symbols[number].visibility:

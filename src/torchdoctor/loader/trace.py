@@ -74,12 +74,17 @@ def _entries(loaded: LoadedObject, name: bytes) -> list[Symbol]:
 def _provider(
     process: Process, requester: LoadedObject, reference: Symbol, scope: list[LoadedObject]
 ) -> LoadedObject | None:
-    if reference.number in requester.providers:
-        return requester.providers[reference.number]
-    if reference.visibility and reference.section != c.SHN_UNDEF:
+    is_own = reference.section != c.SHN_UNDEF
+    if is_own and reference.visibility and requester in scope:
         return requester
-    (outcome,) = resolve([reference], scope, process.settings.build)
-    return outcome.provider
+    # What was there when it was relocated comes first. Only a lazy reference sees more.
+    is_looked_up = not is_own or requester not in scope
+    earlier = [member for member in scope if is_looked_up and member in requester.bound_among]
+    for members in (earlier, scope):
+        (outcome,) = resolve([reference], members, process.settings.build)
+        if outcome.provider:
+            return outcome.provider
+    return None
 
 
 def _why_lost(other: LoadedObject, reference: Symbol, scope: list[LoadedObject]) -> str:

@@ -1,0 +1,76 @@
+"""DT_GNU_HASH, the index through which the loader finds a name among a file's symbols."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from torchdoctor.elf.image import ElfError, ElfImage
+
+_LONGEST_CHAIN = 64  # linkers aim at two or three symbols to a bucket
+_DIGITS = b"0123456789abcdefghijklmnopqrstuv"
+_LOW_BITS = bytes(_DIGITS[byte & 31] for byte in range(256))
+_HIGH_BITS = bytes(_DIGITS[byte >> 5] for byte in range(256))
+_SEED, _SEED_DIGITS = 5381, b"4v2"
+_MOST_DIGITS = 600  # Python can be set to refuse longer numbers
+
+
+@lru_cache(maxsize=1 << 16)
+def gnu_hash(name: bytes) -> int:
+    if len(name) > _MOST_DIGITS:
+        code = _SEED
+        for byte in name:
+            code = (code * 33 + byte) & 0xFFFFFFFF
+        return code
+    # That loop reads the name as a number in base 33, which int() does five times as fast.
+    low = int(_SEED_DIGITS + name.translate(_LOW_BITS), 33)
+    return (low + 32 * int(name.translate(_HIGH_BITS) or b"0", 33)) & 0xFFFFFFFF
+
+
+class GnuHashTable:
+    def __init__(self, image: ElfImage, address: int) -> None:
+        layout = image.layout
+
+        def table(start: int, length: int) -> bytes:
+            return image.at(address + start, length, "hash table")
+
+        bucket_count, self.first, words, shift = layout.integers("I", table(0, 16))
+        buckets_at = 16 + words * layout.bits // 8
+        chains_at = buckets_at + 4 * bucket_count
+        self._buckets = layout.integers("I", table(buckets_at, 4 * bucket_count))
+        last = max(self._buckets, default=0)
+        self.is_empty = not last or last < self.first
+        self.end = self.first  # one more than the number of the last symbol
+        if self.is_empty:
+            return
+        if not words or words & (words - 1):
+            raise ElfError("has a damaged hash table")
+        while not layout.integers("I", table(chains_at + 4 * (last - self.first), 4))[0] & 1:
+            last += 1
+        self.end = last + 1
+        self._codes = layout.integers("I", table(chains_at, 4 * (self.end - self.first)))
+        self._filter = layout.integers(layout.word, table(16, buckets_at - 16))
+        self._filter_shape = layout.bits, words, shift & 31
+
+    def admitted(self, names: Iterable[bytes]) -> list[bytes]:
+        """Those that pass the Bloom filter, which most names that are not here fail."""
+        words, (bits, count, shift) = self._filter, self._filter_shape
+        return [
+            name
+            for name in names
+            if (word := words[(code := gnu_hash(name)) // bits % count]) >> code % bits & 1
+            and word >> (code >> shift) % bits & 1
+        ]
+
+    def numbers(self, name: bytes) -> list[int] | None:
+        """The symbols with the hash of an admitted name. None if its chain is too long to walk."""
+        code, codes, first = gnu_hash(name), self._codes, self.first
+        start = self._buckets[code % len(self._buckets)]
+        found: list[int] = []
+        if not start or start < first:
+            return found
+        for number in range(start, start + _LONGEST_CHAIN):
+            stored = codes[number - first]
+            if stored ^ code < 2:  # the lowest bit marks the end of the chain
+                found.append(number)
+            if stored & 1:
+                return found
+        return None
