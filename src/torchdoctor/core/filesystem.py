@@ -7,14 +7,15 @@ does: that is what keeps absolute symlinks inside a sysroot and makes `link/..` 
 
 import codecs
 import errno
-import fnmatch
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchdoctor.core.changes import Change, EditElf, ElfEdit, Link, MoveAside
 from torchdoctor.core.disk import Disk, Entry
+from torchdoctor.core.names import matches
 
 MAX_SYMLINKS = 40  # Linux's limit for one path
 MAX_TEXT_BYTES = 16 << 20
@@ -42,6 +43,15 @@ class File:
         return stat.S_ISREG(self.entry.mode)
 
 
+class _Position(NamedTuple):
+    """How far the resolution of a path has come."""
+
+    real_path: str
+    entry: Entry | int
+    links_followed: int = 0
+    edit: ElfEdit | None = None
+
+
 class FileView:
     def __init__(
         self, disk: Disk | None = None, cwd: str | None = None, changes: Iterable[Change] = ()
@@ -58,6 +68,7 @@ class FileView:
             else:
                 self._planned[change.path] = change
         self._resolved: dict[str, File | int] = {}
+        self._folders: dict[str, _Position] = {}
 
     def with_changes(self, changes: Iterable[Change]) -> "FileView":
         return FileView(self.disk, self.cwd, (*self.changes, *changes))
@@ -69,7 +80,7 @@ class FileView:
             if part == "..":
                 result = os.path.dirname(self.real(result) if self.is_link(result) else result)
             elif part not in ("", "."):
-                result = os.path.join(result, part)
+                result = f"{result.rstrip('/')}/{part}"
         return result
 
     def stat(self, path: str) -> File:
@@ -139,7 +150,7 @@ class FileView:
         """Existing paths below `folder`, which is literal, that match a relative pattern."""
         first, _, rest = pattern.partition("/")
         wild = any(character in first for character in "*?[")
-        for name in fnmatch.filter(self.names(folder), first) if wild else [first]:
+        for name in [n for n in self.names(folder) if matches(n, first)] if wild else [first]:
             path = os.path.join(folder, name) if name not in ("", ".") else folder
             if self.find(path):
                 yield from self.glob(path, rest) if rest else [path]
@@ -177,15 +188,19 @@ class FileView:
     def _walk(self, path: str) -> File | int:
         if not path or "\0" in path:
             return errno.ENOENT
-        pending = os.path.join(self.cwd, path).split("/")[::-1]
-        current, entry = "/", self.disk.entry("/")
-        links_followed, edit = 0, None
-        while pending:
+        folder, _, name = os.path.join(self.cwd, path).rpartition("/")
+        if folder not in self._folders:
+            self._folders[folder] = self._follow(_Position("/", self.disk.entry("/")), folder)
+        real_path, entry, _, edit = self._follow(self._folders[folder], name)
+        return entry if isinstance(entry, int) else File(real_path, entry, edit)
+
+    def _follow(self, start: _Position, relative: str) -> _Position:
+        current, entry, links_followed, edit = start
+        pending = relative.split("/")[::-1]
+        while pending and not isinstance(entry, int):
             name = pending.pop()
-            if isinstance(entry, int):
-                return entry
             if not stat.S_ISDIR(entry.mode):
-                return errno.ENOTDIR
+                return _Position(current, errno.ENOTDIR)
             if name in ("", "."):
                 continue
             parent = current
@@ -195,11 +210,11 @@ class FileView:
             if not isinstance(entry, int) and entry.link_target is not None:
                 links_followed += 1
                 if links_followed > MAX_SYMLINKS:
-                    return errno.ELOOP
+                    return _Position(current, errno.ELOOP)
                 pending += entry.link_target.split("/")[::-1]
                 current = "/" if entry.link_target.startswith("/") else parent
                 entry = self._entry(current)
-        return entry if isinstance(entry, int) else File(current, entry, edit)
+        return _Position(current, entry, links_followed, edit)
 
 
 def is_inside(path: str, folder: str) -> bool:

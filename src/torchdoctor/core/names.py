@@ -27,10 +27,25 @@ def looks_like_library(name: str) -> bool:
     return _LIBRARY.fullmatch(name) is not None
 
 
+def matches(name: str, pattern: str) -> bool:
+    """As fnmatchcase, but with no regular expression to compile where `*` is the only wildcard."""
+    if "?" in pattern or "[" in pattern:
+        start = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+        return name.startswith(start) and fnmatchcase(name, pattern)
+    first, star, rest = pattern.partition("*")
+    if not (star and name.startswith(first)):
+        return not star and name == pattern
+    *middle, last = rest.split("*")
+    at = len(first)
+    for piece in middle:
+        if (at := name.find(piece, at)) < 0:
+            return False
+        at += len(piece)
+    return name.endswith(last, at)
+
+
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
-    # Most patterns fail on their literal start, which is far cheaper than compiling them.
-    starts = ((re.split(r"[*?[]", pattern, maxsplit=1)[0], pattern) for pattern in patterns)
-    return any(name.startswith(start) and fnmatchcase(name, pattern) for start, pattern in starts)
+    return any(matches(name, pattern) for pattern in patterns)
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:

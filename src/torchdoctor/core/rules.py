@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torchdoctor.core import shipped
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import MAX_TEXT_BYTES, FileView
-from torchdoctor.core.names import matches_any, without_hash
+from torchdoctor.core.names import matches, without_hash
 from torchdoctor.core.rule_files import RuleFile, bad_file, build, parse
 from torchdoctor.core.rule_formats import TABLE_PLACES, Library, Rule, Site, Table
 
@@ -62,9 +62,13 @@ class Rules:
         """What is known of a library, by its name or path."""
         name = without_hash(os.path.basename(path))
         if name not in self._libraries:
-            matches = (entry for entry in self.entries(Library) if matches_any(name, entry.names))
-            self._libraries[name] = next(matches, _UNKNOWN_LIBRARY)
+            fitting = (entry for text, entry in self._library_patterns if matches(name, text))
+            self._libraries[name] = next(fitting, _UNKNOWN_LIBRARY)
         return self._libraries[name]
+
+    @cached_property
+    def _library_patterns(self) -> list[tuple[str, Library]]:
+        return [(pattern, entry) for entry in self.entries(Library) for pattern in entry.names]
 
     def _stems(self, subfolder: str) -> list[str]:
         own = (os.path.split(relative) for files in self._own for relative in files)

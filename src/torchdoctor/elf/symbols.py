@@ -124,17 +124,18 @@ class SymbolTable:
         return [self[n] for n in numbers + dict(self.hashed([name])).get(name, [])]
 
     def without_plain_exports(self, names: set[bytes], versyms: frozenset[int]) -> set[bytes]:
-        """Drops the names whose first entry is an ordinary definition with one of `versyms`."""
+        """Drops each name whose entries are ordinary definitions, up to one with such a versym."""
         known = self._plain_exports.setdefault(versyms, set())
-        known.update(
-            name
-            for name, (number, *_) in self.hashed(names - known)
-            if self._infos[number] in _PLAIN_INFOS
-            and self._versyms[number] in versyms
-            and self._sections[number]
-            and self._values[number]
-            and not self._others[number]
-        )
+        if names <= known:
+            return set()
+        infos, others, sections, values = self._infos, self._others, self._sections, self._values
+        for name, numbers in self.hashed(names - known):
+            for n in numbers:
+                if not (infos[n] in _PLAIN_INFOS and sections[n] and values[n]) or others[n]:
+                    break
+                if self._versyms[n] in versyms:
+                    known.add(name)
+                    break
         return names - known
 
     def _names(self, numbers: Iterable[int]) -> list[bytes]:

@@ -1,12 +1,13 @@
 """What Python's package metadata says of torch and the wheels that it needs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchdoctor.core.text import command
+from torchdoctor.evidence.plain_pins import PlainPin, plain_pin
 from torchdoctor.installs.model import Session, World
 from torchdoctor.installs.python.distributions import Distribution, canonical, distributions
 from torchdoctor.installs.sessions import package_folders
@@ -52,7 +53,7 @@ class Packages:
 
     def unmet_pins(self) -> Iterator[UnmetPin]:
         """Among the packages with libraries that torch needs, at any depth."""
-        for holder, requirement in self._pins:
+        for holder, requirement in () if self._are_pins_plainly_met() else self._pins:
             if pin := self._unmet(holder, requirement):
                 yield pin
 
@@ -60,7 +61,8 @@ class Packages:
         holder = self.named(name)
         if holder is None or self.named("torch") is None:
             return None
-        requirements = self._in_force(holder.requires("torch"), "")
+        doubtful = [text for text in holder.requires("torch") if not self._plainly_met(text)]
+        requirements = self._in_force(doubtful, "")
         return next(filter(None, (self._unmet(holder, r) for r in requirements)), None)
 
     def is_required(self, name: str) -> bool:
@@ -75,13 +77,12 @@ class Packages:
             yield SharedFiles(group, tuple(p for p, own in owners.items() if tuple(own) == group))
 
     def lost_files(self) -> Iterator[tuple[Distribution, list[str]]]:
-        for distribution in self._native:
-            name = distribution.name
-            is_needed = name == "torch" or (self.is_required(name) and "triton" not in name)
-            lost = [
-                path for path in distribution.libraries if is_needed and not self._view.find(path)
-            ]
-            if lost and distribution.installer != "conda":  # conda moves them into its prefix
+        for distribution in (d for d in self._native if "triton" not in d.name):
+            lost = [path for path in distribution.libraries if not self._view.find(path)]
+            is_needed = lost and (
+                distribution.name == "torch" or self.is_required(distribution.name)
+            )
+            if is_needed and distribution.installer != "conda":  # conda moves them into its prefix
                 yield distribution, lost
 
     def install_command(self, *wanted: str, force: bool = False) -> str:
@@ -113,21 +114,41 @@ class Packages:
     def _native(self) -> list[Distribution]:
         return [d for d in self.all if d.name == "torch" or d.name.startswith(_NATIVE)]
 
-    @cached_property
-    def _pins(self) -> list[tuple[Distribution, "Requirement"]]:
+    @property
+    def _first_holders(self) -> list[tuple[Distribution, str]]:
         torch = self.named("torch")
         # conda's own solver keeps its packages in step, and leaves the metadata behind.
-        waiting = [(torch, "")] if torch and torch.installer != "conda" else []
-        pins = []
+        return [(torch, "")] if torch and torch.installer != "conda" else []
+
+    @cached_property
+    def _pins(self) -> list[tuple[Distribution, "Requirement"]]:
+        waiting, pins = self._first_holders, []
         for holder, extra in waiting:
-            texts = [text for text in holder.requirements if text.lower().startswith(_NATIVE)]
-            texts = [text for text in texts if not extra or extra in text.partition(";")[2]]
-            for requirement in self._in_force(texts, extra):
+            for requirement in self._in_force(_native_requirements(holder, extra), extra):
                 pins.append((holder, requirement))
-                needed = self.named(canonical(requirement.name))
-                more = [(needed, name) for name in sorted(requirement.extras) if needed]
-                waiting += (item for item in more if item not in waiting)
+                self._follow(requirement.name, requirement.extras, waiting)
         return pins
+
+    def _are_pins_plainly_met(self) -> bool:
+        waiting = self._first_holders
+        for holder, extra in waiting:
+            for text in _native_requirements(holder, extra):
+                if (pin := self._plainly_met(text)) is None:
+                    return False
+                self._follow(pin.name, pin.extras, waiting)
+        return True
+
+    def _plainly_met(self, text: str) -> PlainPin | None:
+        pin = plain_pin(text)
+        installed = self.named(canonical(pin.name)) if pin else None
+        return pin if pin and installed and pin.is_met_by(installed.version) else None
+
+    def _follow(
+        self, name: str, extras: Iterable[str], waiting: list[tuple[Distribution, str]]
+    ) -> None:
+        needed = self.named(canonical(name))
+        more = [(needed, extra) for extra in sorted(extras) if needed]
+        waiting += (item for item in more if item not in waiting)
 
     def _in_force(self, texts: list[str], extra: str) -> Iterator["Requirement"]:
         if not texts:
@@ -161,3 +182,9 @@ class Packages:
         except ValueError:
             return None
         return UnmetPin(holder, name, f"{name}{requirement.specifier}", installed)
+
+
+def _native_requirements(holder: Distribution, extra: str) -> list[str]:
+    """Those that may be in force."""
+    texts = (text for text in holder.requirements if text.lower().startswith(_NATIVE))
+    return [text for text in texts if not extra or extra in text.partition(";")[2]]

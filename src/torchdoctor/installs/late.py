@@ -2,9 +2,8 @@
 
 import os
 import re
-from fnmatch import fnmatchcase
 
-from torchdoctor.core.names import major, stem, without_hash
+from torchdoctor.core.names import major, matches, stem, without_hash
 from torchdoctor.core.rule_formats import LateLoad
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
@@ -22,7 +21,7 @@ def load_late(replay: Replay) -> None:
         position += 1
         name = without_hash(caller.elf.linkage.soname or caller.file_name)
         for edge in edges:
-            if name[:4] == edge.caller[:4] and fnmatchcase(name, edge.caller):
+            if matches(name, edge.caller):
                 for pattern in edge.opens:
                     _open(replay, caller, edge, pattern.replace("{major}", major(name)))
 
@@ -36,7 +35,7 @@ def _open(replay: Replay, caller: LoadedObject, edge: LateLoad, pattern: str) ->
     name: str | None = pattern
     if edge.named_in_caller:
         # Searching the caller means reading many megabytes, so do it only when in doubt.
-        fitting = [name for name in bundled if fnmatchcase(name, pattern)]
+        fitting = [name for name in bundled if matches(name, pattern)]
         name = fitting[0] if len(fitting) == 1 else _name_in(caller, pattern)
     if name:
         replay.open(name, Mode.LAZY, role="late", label=edge.when, caller=caller)
@@ -52,7 +51,7 @@ def _name_in(caller: LoadedObject, pattern: str) -> str | None:
             for at in range(load.p_offset, end, _CHUNK):
                 data = image.read(at, min(_CHUNK + _OVERLAP, end - at), "segments")
                 for name in map(os.fsdecode, wanted.findall(data)):
-                    if fnmatchcase(name, pattern):
+                    if matches(name, pattern):
                         return name
     except ElfError:
         pass

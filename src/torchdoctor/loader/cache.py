@@ -13,6 +13,7 @@ from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.loader.hwcaps import Capabilities
 
 MAX_CACHE_BYTES = 64 << 20
+_PATH_MAX = 4096
 _OLD_MAGIC, _NEW_MAGIC = b"ld.so-1.7.0", b"glibc-ld.so.cache1.1"
 _EXTENSION_MAGIC, _HWCAPS_TAG = 0xEAA42174, 1
 _ENTRY_FLAGS = {
@@ -124,7 +125,8 @@ class LoaderCache:
 
     def _string(self, offset: int) -> bytes:
         start = self._strings + offset
-        return self._data[start : start + 4096].partition(b"\0")[0]
+        end = self._data.find(0, start, start + _PATH_MAX)
+        return self._data[start : end if end >= 0 else start + _PATH_MAX]
 
 
 def _key(name: bytes) -> bytes:

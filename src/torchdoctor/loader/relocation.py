@@ -24,7 +24,7 @@ class Relocator:
     ) -> Iterator[UnboundSymbol]:
         symbols = requester.elf.symbols
         requester.bound_among = visible.members
-        doubtful = list(in_doubt(requester, visible))
+        doubtful = list(in_doubt(requester, visible, self._build))
         is_program = requester.place.via == "program"
         copied = requester.elf.relocations.symbols(Use.COPY) if is_program else []
         copies = [symbols[number] for number in copied]

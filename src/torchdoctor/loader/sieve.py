@@ -10,6 +10,7 @@ from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
 from torchdoctor.elf.symbols import Symbol, SymbolTable
 from torchdoctor.elf.versions import Version
+from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.loader.objects import LoadedObject
 
 _BASE_VERSYMS = frozenset({0, 1, 2})  # what an unversioned reference takes at once
@@ -20,18 +21,22 @@ class Visible:
 
     def __init__(self, scopes: list[list[LoadedObject]]) -> None:
         self.members = dict.fromkeys(member for scope in scopes for member in scope)
-        self.first_named = {name: m for m in reversed(self.members) for name in m.names}
+        self.named: dict[str | None, list[LoadedObject]] = {}
+        for member in self.members:
+            for name in member.names:
+                self.named.setdefault(name, []).append(member)
+
+    def dependencies_of(self, loaded: LoadedObject) -> list[LoadedObject]:
+        return [dependency for dependency in loaded.dependencies if dependency in self.members]
 
 
-def in_doubt(requester: LoadedObject, visible: Visible) -> Iterator[Symbol]:
+def in_doubt(requester: LoadedObject, visible: Visible, build: LoaderBuild) -> Iterator[Symbol]:
     symbols = requester.elf.symbols
     for version, numbers, names in symbols.imports:
         if version is None:
-            left = _lacking(set(names), (d for d in requester.dependencies if d in visible.members))
-        elif version.file in requester.names:
-            left = set(names)
+            left = _lacking(set(names), visible.dependencies_of(requester))
         else:
-            left = _lacking_version(set(names), version, visible)
+            left = _lacking_version(set(names), version, visible, build)
         if left:
             references = (
                 symbols[n] for n, name in zip(numbers, names, strict=True) if name in left
@@ -47,15 +52,22 @@ def _lacking(names: set[bytes], providers: Iterable[LoadedObject]) -> set[bytes]
     return names
 
 
-def _lacking_version(names: set[bytes], version: Version, visible: Visible) -> set[bytes]:
-    """The lookup can stop early only at the file that the version names, so that one is asked."""
-    provider = visible.first_named.get(version.file or "")
-    table = _table(provider) if provider else None
-    if provider is None or table is None or not table.is_versioned:
+def _lacking_version(
+    names: set[bytes], version: Version, visible: Visible, build: LoaderBuild
+) -> set[bytes]:
+    # A lookup can stop early only at the file that the version names.
+    named = visible.named.get(version.file, [])
+    table = _table(named[0]) if len(named) == 1 else None
+    if table is None or not table.is_versioned:
         return names
-    slots = provider.elf.versions.slots_of(version)
-    versyms = frozenset(slot | hidden for slot in slots for hidden in (0, c.VERSYM_HIDDEN))
-    return table.without_plain_exports(names, versyms)
+    # What was in libpthread and libdl is now in their dependency, libc.
+    further = [] if build.stops_at_version_file else visible.dependencies_of(named[0])
+    for provider in named + further:
+        if names and (table := _table(provider)) and table.is_versioned:
+            slots = provider.elf.versions.slots_of(version)
+            versyms = frozenset(slots + [slot | c.VERSYM_HIDDEN for slot in slots])
+            names = table.without_plain_exports(names, versyms) if slots else names
+    return names
 
 
 def _table(provider: LoadedObject) -> SymbolTable | None:

@@ -15,7 +15,9 @@ _WILDCARDS |= {"**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 def match_folder(pattern: str, path: str) -> re.Match[str] | None:
     """Matches if `path` is a folder that fits a site's pattern, or lies below one."""
-    return _compiled(pattern).match(path)
+    # Most patterns fail on their plain pieces, which is far cheaper than compiling them.
+    plain = _PIECES.split(pattern.rstrip("/"))[::2]
+    return _compiled(pattern).match(path) if all(piece in path for piece in plain) else None
 
 
 def is_below_any(path: str, patterns: Iterable[str]) -> bool:

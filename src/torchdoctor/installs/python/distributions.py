@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchdoctor.core.filesystem import FileView, decode_text
@@ -45,7 +45,7 @@ class Distribution:
             tops = (view.text(f"{self.folder}/top_level.txt") or "").split()
             patterns = [f"{top}{below}" for top in tops for below in (".*so", "/*.so", "/lib/*.so")]
             return [path for pattern in patterns for path in view.glob(self.site, pattern)]
-        rows = "\n".join(line for line in record.split("\n") if ".so" in line)
+        rows = "\n".join(_lines_with(".so", record))
         names = (quoted.replace('""', '"') or plain for quoted, plain in _LIBRARY_ROW.findall(rows))
         paths = (os.path.normpath(os.path.join(self.site, name)) for name in names)
         return [path for path in paths if looks_like_library(os.path.basename(path))]
@@ -53,6 +53,14 @@ class Distribution:
     @property
     def installer(self) -> str:
         return (self._view.text(f"{self.folder}/INSTALLER") or "pip").strip()
+
+
+def _lines_with(word: str, text: str) -> Iterator[str]:
+    """Torch's RECORD has over ten thousand lines, and a dozen are wanted."""
+    end = 0
+    while (at := text.find(word, end)) >= 0:
+        end = text.find("\n", at) % (len(text) + 1)
+        yield text[text.rfind("\n", 0, at) + 1 : end]
 
 
 def requirement_name(text: str) -> str:

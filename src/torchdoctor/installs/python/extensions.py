@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
-from torchdoctor.core.names import natural_order
+from torchdoctor.core.names import matches, natural_order
 from torchdoctor.core.rule_formats import Plugin
 from torchdoctor.installs.libtorch import links_to_torch
 from torchdoctor.installs.model import Install, World
@@ -40,7 +39,7 @@ def plugin_entry(world: World, path: str, install: Install) -> Plugin | None:
     """The table's entry, if the file is one that need not load."""
     cuda = (install.cuda or "").replace(".", "")
     for plugin in world.rules.entries(Plugin):
-        if any(fnmatchcase(path, f"*/{pattern}") for pattern in plugin.paths):
+        if any(matches(path, f"*/{pattern}") for pattern in plugin.paths):
             is_wanted = cuda and os.path.basename(path) == plugin.wanted.replace("{cuda}", cuda)
             return None if is_wanted else plugin
     return None
@@ -53,7 +52,7 @@ def _is_extension(replay: Replay, path: str) -> bool:
         return False
     variants = (p for plugin in world.rules.entries(Plugin) if plugin.wanted for p in plugin.paths)
     elf = world.store.find(path)
-    is_variant = any(fnmatchcase(path, f"*/{pattern}") for pattern in variants)
+    is_variant = any(matches(path, f"*/{pattern}") for pattern in variants)
     return is_variant or (links_to_torch(elf) if elf else is_code(world, path))
 
 
