@@ -54,7 +54,7 @@ def test_a_plain_scan_imports_no_heavy_library():
         line.split()[-1] for line in execute(sys.executable, *arguments).stderr.splitlines()
     }
     assert "torchdoctor.api" in imported
-    assert not imported & {"typer", "rich", "elftools", "lief", "subprocess"}
+    assert not imported & {"typer", "rich", "elftools", "lief", "subprocess", "json"}
 
 
 def test_what_is_left_to_typer_still_runs():

@@ -24,9 +24,14 @@ def diff(
     from torchdoctor.node.documents import read_document
     from torchdoctor.report.diff import diff_json, diff_lines
 
-    found = differences(read_document(first), read_document(second))
+    one, other = read_document(first), read_document(second)
+    found = differences(one, other)
     if report_format == "json":
-        print(as_json(diff_json(found, first, second)))
+        print(as_json(diff_json(found, first, second)), end="")
+    elif report_format == "markdown":
+        from torchdoctor.report.markdown import diff_ticket
+
+        print(diff_ticket(diff_json(found, first, second), one.values, other.values), end="")
     else:
         show(diff_lines(found, first, second))
     return ERRORS_FOUND if found else 0

@@ -15,7 +15,7 @@ from torchdoctor.cli.bugs import describe_bug
 from torchdoctor.cli.guard import GRACE_SECONDS, guarded
 from torchdoctor.cli.handover import become
 from torchdoctor.cli.options import Format
-from torchdoctor.cli.output import as_json
+from torchdoctor.cli.output import Json, rendered
 from torchdoctor.cli.status import COULD_NOT_RUN, ERRORS_FOUND
 from torchdoctor.core import shipped
 from torchdoctor.core.errors import TorchDoctorError
@@ -25,9 +25,9 @@ from torchdoctor.report import preflight as wording
 from torchdoctor.report.terminal import Line, show, wants_colour
 
 AS_TASK = "--as-task"
-# Unlike `-m torchdoctor`, this imports nothing from the job's folder, and works for a zipapp.
+# Unlike `-m torchdoctor`, this imports nothing from the job's folder.
 _START_TASK = (
-    "import sys; sys.path[:] = filter(None, [sys.argv.pop(1), *sys.path]); "
+    "import sys; sys.path[:] = filter(None, sys.path); "
     "from torchdoctor.cli.main import main; main()"
 )
 _LAUNCH_SECONDS = 20  # for srun, and for Python to start from a cold file server
@@ -77,8 +77,8 @@ class Gate:
     def _check(self) -> tuple[list[Group], bool]:
         if not self.all_nodes:
             return self._alone(self._here())
-        start = [sys.executable, "-c", _START_TASK, shipped.ARCHIVE or ""]
-        task = [*start, "preflight", AS_TASK, *self.arguments]
+        start = [shipped.ARCHIVE] if shipped.ARCHIVE else ["-c", _START_TASK]
+        task = [sys.executable, *start, "preflight", AS_TASK, *self.arguments]
         try:
             answers = srun.on_every_node(
                 task, os.environ, self.job.seconds + GRACE_SECONDS + _LAUNCH_SECONDS
@@ -121,12 +121,12 @@ class Gate:
     def _report(self, groups: Sequence[Group], is_merged: bool, may_run: bool) -> None:
         command = self.job.command
         stream = sys.stderr if command else sys.stdout
-        text = ""
+        document: Json = {}
         if self._needs_document:
             merged = wording.groups_json(groups) if is_merged else None
-            text = as_json(merged or wording.verdict_json(groups[0].verdict))
-        if self.report_format == "json":
-            _write(text.split("\n"), stream)
+            document = merged or wording.verdict_json(groups[0].verdict)
+        if self.report_format != "text":
+            _write(rendered(document, self.report_format).splitlines(), stream)
         else:
             lines = list(wording.verdict_lines(groups, is_brief=bool(command)))
             lines += wording.closing_lines(groups, command[0] if command else None, may_run)
@@ -134,7 +134,7 @@ class Gate:
         if self.save:
             try:
                 with open(self.save, "w", encoding="ascii") as file:
-                    file.write(text + "\n")
+                    file.write(rendered(document, "json"))
             except OSError as error:
                 _write([f"torchdoctor: {self.save} was not saved: {error.strerror}"], sys.stderr)
 

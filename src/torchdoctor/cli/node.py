@@ -1,7 +1,7 @@
 """`torchdoctor node`."""
 
 from torchdoctor.cli.options import DEFAULT_SECONDS, ReportFormat, Timeout
-from torchdoctor.cli.output import as_json
+from torchdoctor.cli.output import rendered
 from torchdoctor.report.terminal import show
 
 
@@ -18,8 +18,8 @@ def node(report_format: ReportFormat = "text", timeout: Timeout = DEFAULT_SECOND
 
     world, saved = api.describe_node(api.Options(), timeout)
     document = node_to_json(world, saved)
-    if report_format == "json":
-        print(as_json(document))
+    if report_format != "text":
+        print(rendered(document, report_format), end="")
     else:
         show(node_lines(saved, document["node"]["site"], world.env.get("LOADEDMODULES", "")))
     return 0

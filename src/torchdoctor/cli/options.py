@@ -26,7 +26,7 @@ def _seconds(text: str) -> float:
     )
 
 
-Format = Literal["text", "json"]
+Format = Literal["text", "json", "markdown"]
 Paths = Annotated[
     Sequence[str],
     Argument(
@@ -35,7 +35,9 @@ Paths = Annotated[
         "a LibTorch tree. By default, the torch that this shell would load.",
     ),
 ]
-ReportFormat = Annotated[Format, Option("--format", "How to print the report.")]
+ReportFormat = Annotated[
+    Format, Option("--format", "How to print it. Markdown is for a help desk.")
+]
 Timeout = Annotated[
     float,
     Option("--timeout", f"The time limit; {DEFAULT_SECONDS} by default.", "SECONDS", _seconds),

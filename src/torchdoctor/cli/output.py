@@ -9,6 +9,8 @@ from torchdoctor.report.terminal import show
 if TYPE_CHECKING:
     from torchdoctor.api import Report
 
+Json = dict[str, Any]
+
 
 def print_report(report: "Report", report_format: Format) -> int:
     """Gives the exit status."""
@@ -19,11 +21,20 @@ def print_report(report: "Report", report_format: Format) -> int:
     else:
         from torchdoctor.report.json import to_json
 
-        print(as_json(to_json(report)))
+        print(rendered(to_json(report), report_format), end="")
     return 0 if report.ok else ERRORS_FOUND
 
 
-def as_json(document: dict[str, Any]) -> str:
+def rendered(document: Json, report_format: Format) -> str:
+    """A report or a node file, in one of the formats that are not text."""
+    if report_format == "json":
+        return as_json(document)
+    from torchdoctor.report.markdown import ticket
+
+    return ticket(document)
+
+
+def as_json(document: Json) -> str:
     import json
 
-    return json.dumps(document, indent=2)
+    return json.dumps(document, indent=2) + "\n"

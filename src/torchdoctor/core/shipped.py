@@ -2,12 +2,10 @@
 
 import os
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from zipfile import ZipFile
-
-ARCHIVE: str | None = getattr(__spec__.loader, "archive", None)  # the zipapp, if this is one
+_LOADER: Any = __spec__.loader
+ARCHIVE: str | None = getattr(_LOADER, "archive", None)  # the zipapp, if this is one
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 FOLDER = f"{_PACKAGE}/rules"
 if not (ARCHIVE or os.path.isdir(FOLDER)):
@@ -16,23 +14,9 @@ if not (ARCHIVE or os.path.isdir(FOLDER)):
 
 @cache
 def names(subfolder: str) -> list[str]:
-    folder = os.path.join(FOLDER, subfolder, "")
-    if not ARCHIVE:
-        return os.listdir(folder)
-    paths = (f"{ARCHIVE}/{member}" for member in _archive().namelist())
-    return [os.path.basename(path) for path in paths if os.path.dirname(path) + "/" == folder]
+    folder = os.path.join(FOLDER, subfolder)
+    return list(_LOADER.names(folder) if ARCHIVE else os.listdir(folder))
 
 
 def read(relative: str) -> bytes:
-    path = f"{FOLDER}/{relative}"
-    if ARCHIVE:
-        return _archive().read(path.removeprefix(f"{ARCHIVE}/"))
-    with open(path, "rb") as file:
-        return file.read()
-
-
-@cache
-def _archive() -> "ZipFile":
-    from zipfile import ZipFile
-
-    return ZipFile(ARCHIVE or "")
+    return bytes(_LOADER.get_data(f"{FOLDER}/{relative}"))

@@ -1,0 +1,50 @@
+"""What scan, fix and preflight give back."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torchdoctor.checks.examine import Diagnosis
+from torchdoctor.core.findings import Finding, Skipped
+
+if TYPE_CHECKING:
+    from torchdoctor.node.gpus import GpuFacts
+    from torchdoctor.node.saved import SavedNode
+    from torchdoctor.repair.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Report:
+    diagnoses: tuple[Diagnosis, ...]
+    strict: bool
+    gpus: "GpuFacts | None" = field(default=None, kw_only=True)  # where the driver has been asked
+    saved: "SavedNode | None" = field(default=None, kw_only=True)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for diagnosis in self.diagnoses for finding in diagnosis.findings]
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return list(dict.fromkeys(item for d in self.diagnoses for item in d.skipped))
+
+    @property
+    def ok(self) -> bool:
+        failing = ("error", "warning") if self.strict else ("error",)
+        return all(finding.severity not in failing for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class FixReport(Report):
+    """The findings are those that are left, or that would be after a dry run."""
+
+    outcome: "Outcome"
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class PreflightReport(Report):
+    unchecked: tuple[str, ...] = ()  # why the job may fail although no error was found
+
+    @property
+    def ok(self) -> bool:
+        return super().ok and not (self.strict and self.unchecked)
