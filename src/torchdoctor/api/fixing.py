@@ -7,7 +7,7 @@ from typing import Literal
 
 from torchdoctor.api.options import Options, Path, Paths, texts
 from torchdoctor.api.reports import FixReport
-from torchdoctor.api.surveys import advised, make_world
+from torchdoctor.api.surveys import advised, make_world, take_survey
 from torchdoctor.installs import discover
 
 
