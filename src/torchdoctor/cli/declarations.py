@@ -20,6 +20,7 @@ COMMAND_NAMES = (
     "preflight",
     "node",
     "diff",
+    "explain",
 )
 
 

@@ -4,11 +4,26 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Step:
+    text: str
+    command: str  # {install} stands for the PATH, where a log gives it
+
+
+@dataclass(frozen=True)
 class Rule:
+    """Symptoms are phrases, matched as they stand."""
+
     summary: str
     explanation: str
-    symptoms: tuple[str, ...]
+    symptoms: tuple[str, ...]  # this rule is their likeliest cause
     remedy: str
+    steps: tuple[Step, ...] = ()
+    mentions: tuple[str, ...] = ()  # a message needs one of these too, for `symptoms` to count
+    vague_symptoms: tuple[str, ...] = ()  # they name no cause, and this rule is the best guess
+    shared_symptoms: tuple[str, ...] = ()  # another rule is likelier
+    harmless: tuple[str, ...] = ()  # a message with one of these is no symptom of anything
+    catch_all: bool = False  # any other rule's symptom says more
+    preflight_only: bool = False
 
 
 @dataclass(frozen=True)
