@@ -14,7 +14,7 @@ from torchdoctor.core.filesystem import FileView
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.store.layout import Store
 from torchdoctor.repair.store.lease import Lease, LockLostError
-from torchdoctor.repair.store.lock import locks_are_node_local
+from torchdoctor.repair.store.mounts import locks_are_node_local
 from torchdoctor.repair.store.transaction import transaction
 from torchdoctor.repair.store.undo import undo
 

@@ -38,9 +38,9 @@ def test_a_repair_loads_and_its_undo_fails_again(build, tmp_path):
 
     applied = case.apply()
     assert loads(build, lantern)
-    assert applied.stores == (str(case.roots[0] / ".torchdoctor"),)
+    assert list(tmp_path.rglob(".torchdoctor")) == [case.roots[0] / ".torchdoctor"]
     assert applied.backup_bytes == original.st_size + len("not a library")
-    assert not list(Path(applied.stores[0]).rglob("*.so*"))
+    assert not list(tmp_path.rglob(".torchdoctor/**/*.so*"))
 
     undo([str(case.roots[0])])
     assert snapshot(tmp_path) == before and not loads(build, lantern)
@@ -104,7 +104,8 @@ def test_a_wheel_keeps_a_true_record_and_its_cache(build, tmp_path, share, place
     before, cached = snapshot(tmp_path), snapshot(cache)
 
     assert not loads(build, case.changes[0].path)
-    assert case.apply().stores == (str(site / ".torchdoctor"),)
+    case.apply()
+    assert list(tmp_path.rglob(".torchdoctor")) == [site / ".torchdoctor"]
     assert loads(build, case.changes[0].path) and snapshot(cache) == cached
     text = (site / "torch-2.0.dist-info/RECORD").read_text()
     listed = assert_record_is_true(text, lambda name: (site / name).read_bytes())
@@ -222,7 +223,7 @@ def test_an_ordinary_user_can_patch_a_read_only_file(users):
     os.chmod(case.changes[0].path, 0o444)
     give_to_user(users.folder)
     before = snapshot(users.folder)
-    assert faults.as_user(case.apply).value.changed
+    assert faults.as_user(case.apply).value.backup_bytes
     assert faults.as_user(lambda: undo([str(users.folder)])).value.restored
     assert snapshot(users.folder) == before
 

@@ -10,11 +10,12 @@ from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.text import count, listing
 from torchdoctor.installs.hosts import choose_host
 from torchdoctor.installs.model import Install
-from torchdoctor.repair import automatic
+from torchdoctor.repair.bare import fix_command, host_doubt, plan_repairs
 from torchdoctor.repair.named import plan_files, plan_whole
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.requested import Edits
 from torchdoctor.repair.scope import Scope
+from torchdoctor.repair.workarounds import export_lines, plan_workaround
 
 NOTHING_WRITTEN = "Nothing was changed."
 
@@ -22,17 +23,17 @@ NOTHING_WRITTEN = "Nothing was changed."
 def plan_bare(survey: Survey, force: bool) -> list[Plan]:
     """What is broken depends on the shell, so any doubt about the target stops the run."""
     inquiry = survey.inquiry
-    plans = [automatic.plan_repairs(plan) for plan in _empty_plans(survey)]
+    plans = [plan_repairs(plan) for plan in _empty_plans(survey)]
     broken = [plan.before for plan in plans if plan.before.errors or plan.changes]
     if len(broken) > 1 and not survey.paths:
         raise TorchDoctorError(
             f"{count(len(broken), 'install')} have problems; repair each in the shell that runs it",
-            *(automatic.fix_command(diagnosis, inquiry) for diagnosis in broken),
+            *(fix_command(diagnosis, inquiry) for diagnosis in broken),
             NOTHING_WRITTEN,
         )
     for plan in plans:
-        if plan.changes and not force and (doubt := automatic.host_doubt(plan.before)):
-            fix = automatic.fix_command(plan.before, inquiry)
+        if plan.changes and not force and (doubt := host_doubt(plan.before)):
+            fix = fix_command(plan.before, inquiry)
             program = "R" if plan.install.kind == "r-torch" else "python"
             raise TorchDoctorError(
                 f"will not repair {plan.install.root} from this shell: {doubt}",
@@ -83,9 +84,9 @@ def _overlap(view: FileView, first: str, second: str) -> bool:
 
 def refuse_read_only(plans: Sequence[Plan], inquiry: Inquiry, edits: Edits) -> None:
     for plan in plans:
-        if folder := automatic.read_only_folder(plan):
-            workaround = automatic.plan_workaround(plan.before, inquiry, edits.add)
-            lines = automatic.export_lines(workaround)
+        if folder := plan.read_only_folder:
+            workaround = plan_workaround(plan.before, inquiry, edits.add)
+            lines = export_lines(workaround)
             outcome = "cure part of it" if workaround.after.errors else "make it load"
             advice = f"These lines {outcome}; run them before the program, and in job scripts:"
             raise TorchDoctorError(

@@ -1,5 +1,6 @@
 """Changes to one install, with the model of it before and after them."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -83,6 +84,11 @@ class Plan:
     @property
     def variables(self) -> list[tuple[str, str]]:
         return [pair for _, proposal in self.steps for pair in proposal.variables]
+
+    @property
+    def read_only_folder(self) -> str | None:
+        folders = dict.fromkeys(os.path.dirname(change.path) for change in self.changes)
+        return next((f for f in folders if not self.world.view.disk.is_writable(f)), None)
 
     def cures(self, finding: Finding) -> bool:
         return rank(self.after, finding.key) < rank(self.before, finding.key)

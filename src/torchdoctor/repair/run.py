@@ -7,7 +7,8 @@ from torchdoctor.checks.examine import Diagnosis, examine
 from torchdoctor.checks.survey import Survey
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import command
-from torchdoctor.repair import automatic, fixing, writing
+from torchdoctor.repair import fixing, writing
+from torchdoctor.repair.cmake import cmake_remedy
 from torchdoctor.repair.descriptions import describe
 from torchdoctor.repair.outcome import Outcome
 from torchdoctor.repair.plan import Plan
@@ -58,7 +59,7 @@ def _plan(survey: Survey, edits: Edits) -> list[Plan]:
 def _in_words(plans: Sequence[Plan]) -> Outcome:
     return Outcome(
         changes=tuple((c, describe(plan.world, c)) for plan in plans for c in plan.changes),
-        follow_ups=tuple(filter(None, map(automatic.cmake_remedy, plans))),
+        follow_ups=tuple(filter(None, map(cmake_remedy, plans))),
     )
 
 

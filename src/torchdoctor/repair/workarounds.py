@@ -2,14 +2,35 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from torchdoctor.checks.examine import Diagnosis
+from torchdoctor.checks.examine import Diagnosis, Inquiry
+from torchdoctor.checks.wording import export
 from torchdoctor.core import cures
-from torchdoctor.repair.plan import Proposal
+from torchdoctor.core.findings import Finding
+from torchdoctor.repair.plan import Plan, Proposal
+from torchdoctor.repair.planner import Planner
 
 
-def environment_proposals(diagnosis: Diagnosis, cure: cures.Cure) -> Iterator[Proposal]:
+def plan_workaround(diagnosis: Diagnosis, inquiry: Inquiry, folders: Sequence[str] = ()) -> Plan:
+    """`folders` are tried before the copies that the checks found."""
+
+    def propose(state: Diagnosis, finding: Finding) -> Iterator[Proposal]:
+        if finding.severity != "error":
+            return
+        places = (cures.Provide(n, f"{folder}/{n}") for folder in folders for n in finding.wanted)
+        offered = [cure for cure in places if state.world.view.find(cure.copy)]
+        for cure in (*offered, *finding.cures):
+            yield from _proposals(state, cure)
+
+    return Planner(propose).extend(Plan.following(diagnosis, inquiry))
+
+
+def export_lines(plan: Plan) -> list[str]:
+    return [export(name, value) for name, value in plan.variables]
+
+
+def _proposals(diagnosis: Diagnosis, cure: cures.Cure) -> Iterator[Proposal]:
     match cure:
         case cures.Provide(name, copy):
             if os.path.basename(copy) == name:

@@ -23,7 +23,6 @@ class Batch:
         self.run = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}-{secrets.token_hex(3)}"
         self.name = name
         self.caveats: list[str] = []
-        self.file_caveats: dict[str, Sequence[str]] = {}
         self._session = session
         self._steps: dict[Store, list[Step]] = {}
         self._claims: dict[str, tuple[int, tuple[int, ...]]] = {}

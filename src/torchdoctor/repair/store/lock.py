@@ -7,19 +7,17 @@ drops it when its holder dies. Where a mount cannot do that, a lease stands in.
 import errno
 import fcntl
 import os
-import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.text import command
 from torchdoctor.repair.store.layout import Store
 from torchdoctor.repair.store.lease import Lease
 from torchdoctor.repair.store.metadata import share_like
+from torchdoctor.repair.store.mounts import locks_are_node_local, mount_table
 
-_NODE_LOCAL_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _GONE = (errno.ENOENT, errno.ESTALE)
 
@@ -29,7 +27,7 @@ def locked(store: Store, on_wait: Callable[[], None]) -> Iterator[Callable[[], N
     """Yields a call that raises if the lock has been lost. Leaves no empty store behind."""
     with ExitStack() as stack:
         stack.callback(_leave, store)
-        use_lease = locks_are_node_local(store.home, _mount_table())
+        use_lease = locks_are_node_local(store.home, mount_table())
         while True:
             try:
                 _create(store)
@@ -46,24 +44,6 @@ def locked(store: Store, on_wait: Callable[[], None]) -> Iterator[Callable[[], N
                 elif error.errno not in _GONE or not os.path.isdir(store.home):
                     raise  # otherwise the run before us removed the store as it left
         yield confirm
-
-
-def locks_are_node_local(folder: str, mountinfo: str) -> bool:
-    deepest, options = "", ""
-    for fields in map(str.split, mountinfo.splitlines()):
-        if len(fields) > 5:
-            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
-            if is_inside(folder, point) and len(point) >= len(deepest):
-                deepest, options = point, fields[-1]
-    return not _NODE_LOCAL_OPTIONS.isdisjoint(options.split(","))
-
-
-def _mount_table() -> str:
-    try:
-        with open("/proc/self/mountinfo", "rb") as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""
 
 
 def _kernel_holds_it() -> None:

@@ -1,23 +1,27 @@
-"""Puts the replacement for one path into a batch, and reads what is there before and after."""
+"""Puts each change's replacement into a batch, and notes what is there before and after."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from torchdoctor.core.changes import Change, EditElf, Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.filesystem import is_inside
 from torchdoctor.repair.rewrite import Engine, write_edited
+from torchdoctor.repair.store import record
 from torchdoctor.repair.store.batch import Batch
 from torchdoctor.repair.store.digests import Method
-from torchdoctor.repair.store.files import make_link
-from torchdoctor.repair.store.journal import Step
-from torchdoctor.repair.store.layout import Store
+from torchdoctor.repair.store.files import make_link, write_new
+from torchdoctor.repair.store.journal import Entry
+from torchdoctor.repair.store.layout import Store, is_reachable
 from torchdoctor.repair.store.metadata import copy_metadata
-from torchdoctor.repair.store.state import ABSENT, OTHER, State, state_of
+from torchdoctor.repair.store.packages import packages_around
+from torchdoctor.repair.store.state import ABSENT, OTHER, State, release_stamp, state_of
 
 FileProgress = Callable[[str, int, int], None]  # path, bytes done, bytes in all
+States = dict[Method, State]  # one file, by each method that is needed
 
 
 @dataclass(frozen=True)
@@ -31,51 +35,91 @@ class Rewrite:
     write: Callable[[str], Sequence[str]]
 
 
-@dataclass(frozen=True)
-class Staged:
-    step: Step
-    after: dict[Method, State]  # by each method that was asked for
+class Staging:
+    """`homes` has the store of each root. `method_of` says how the journal digests a path."""
 
+    def __init__(
+        self,
+        work: Batch,
+        homes: Mapping[str, Store],
+        method_of: Callable[[str], Method],
+        engine: Engine,
+        progress: FileProgress | None,
+    ) -> None:
+        self.file_caveats: dict[str, Sequence[str]] = {}
+        self._work = work
+        self._homes = homes
+        self._method_of = method_of
+        self._engine = engine
+        self._progress = progress
+        self._entries: list[Entry] = []
+        self._rows: dict[str, dict[str, State]] = {}  # by RECORD, and then by path
+        self._stamp_of = cache(release_stamp)
+        self._packages_around = cache(packages_around)
 
-@dataclass(frozen=True)
-class Stager:
-    work: Batch
-    engine: Engine = "builtin"
-    progress: FileProgress | None = None
+    def add(self, change: Change | Rewrite, root: str) -> None:
+        listed_in = self._record_of(change.path, self._homes[root])
+        if (after := self._stage(change, root, listed_in)) and listed_in:
+            self._rows.setdefault(listed_in, {})[change.path] = after["sha256"]
 
-    def stage(
-        self, store: Store, change: Change | Rewrite, methods: Sequence[Method]
-    ) -> Staged | None:
-        """None if nothing would change. The first of `methods` is the journal's."""
-        path, new = change.path, self.work.claim(store, change.path)
-        reading: dict[Method, Future[State]] = {}
+    def finish(self) -> list[Entry]:
+        """Stages the RECORD of each wheel that was touched, and returns all that has changed."""
+        roots = {entry.record: entry.root for entry in self._entries}
+        for path, states in self._rows.items():
+            self._stage(Rewrite(path, partial(_write_record, path, states)), roots[path], path)
+        return self._entries
+
+    def _record_of(self, path: str, store: Store) -> str | None:
+        packages = self._packages_around(os.path.dirname(path))
+        found = packages.record_of(path) if packages else None
+        if found and not (is_reachable(found) and is_inside(found, store.home)):
+            self._work.caveats.append(f"{found} lies outside the install, so it is not updated.")
+            return None
+        return found
+
+    def _stage(self, change: Change | Rewrite, root: str, listed_in: str | None) -> States:
+        """The new state, or nothing if it is the old one."""
+        work, store, path = self._work, self._homes[root], change.path
+        new, method = work.claim(store, path), self._method_of(path)
+        methods: set[Method] = {method, "sha256"} if listed_in else {method}
         # The original is read while it is copied, and the copy while it is checked and synced.
-        with ThreadPoolExecutor(1 + len(methods)) as pool:
+        with ThreadPoolExecutor() as pool:
+            original = pool.submit(state_of, path, method)
+            reading: dict[Method, Future[State]] = {}
 
             def read_new() -> None:
-                reading.update({m: pool.submit(state_of, new, m) for m in dict.fromkeys(methods)})
+                reading.update({each: pool.submit(state_of, new, each) for each in methods})
 
-            original = pool.submit(state_of, path, methods[0])
             self._write(change, new, read_new)
-        states = {method: future.result() for method, future in reading.items()}
-        before, after = original.result(), states[methods[0]]
+        before, after = original.result(), reading[method].result()
         if before == OTHER:
             raise TorchDoctorError(f"{path} is neither a file nor a symlink, so it is left alone")
         if before == after or (after == ABSENT and not isinstance(change, MoveAside)):
-            return None
+            return {}
         if after.kind == "file":
             copy_metadata(path, new)
-        return Staged(self.work.add(store, path, before, after), states)
+        step, stamp = work.add(store, path, before, after), self._stamp_of(root)
+        self._entries.append(Entry(store, step, work.run, work.name, root, stamp, listed_in))
+        return {each: future.result() for each, future in reading.items()}
 
     def _write(self, change: Change | Rewrite, new: str, on_written: Callable[[], None]) -> None:
         if isinstance(change, EditElf):
             source = os.path.realpath(change.path)
-            progress = self.progress and partial(self.progress, change.path)
-            caveats = write_edited(source, new, change.edit, self.engine, progress, on_written)
-            self.work.file_caveats[change.path] = caveats
+            progress = self._progress and partial(self._progress, change.path)
+            caveats = write_edited(source, new, change.edit, self._engine, progress, on_written)
+            self.file_caveats[change.path] = caveats
             return
         if isinstance(change, Link):
             make_link(new, State("link", target=change.target))
         elif isinstance(change, Rewrite):
-            self.work.caveats += change.write(new)
+            self._work.caveats += change.write(new)
         on_written()
+
+
+def _write_record(path: str, states: Mapping[str, State], destination: str) -> tuple[str, ...]:
+    packages = os.path.dirname(os.path.dirname(path))
+    rows = {os.path.relpath(file, packages): state for file, state in states.items()}
+    old = record.read(path)
+    if (new := record.updated(old, rows)) != old:
+        write_new(destination, new)
+    return ()

@@ -34,20 +34,29 @@ def undo(paths: Sequence[str], *, forget: bool = False, nearby: Sequence[str] = 
     if "" in paths:
         raise TorchDoctorError("a path is empty", "Check for a variable that is not set.")
     with explained("nothing was changed"):
-        scopes = {path: scope_of(path, deep=False) for path in nearby}
-        scopes |= {path: scope_of(path, deep=True) for path in paths}
-        for path in paths:
-            # One may well name a file that was moved aside, or an uninstalled package.
-            if not os.path.lexists(path) and not _is_known(scopes[path]):
-                raise TorchDoctorError(f"{path} does not exist")
-        stores = _concerned(list(scopes.values()))
-        while stores:
-            with session(stores, (e.step.path for e in _choose(list(scopes.values()))[1])) as held:
-                if (now := _concerned(list(scopes.values()))) <= set(held.stores):
-                    journals, chosen = _choose(list(scopes.values()))
+        scopes = [scope_of(path, deep=False) for path in nearby]
+        scopes += map(_named_scope, paths)
+        stores = set[Store]()
+        while True:
+            chosen = _choose(scopes)[1]
+            stores |= _concerned(scopes, chosen)
+            if not stores:
+                return Undone()
+            with session(stores, (entry.step.path for entry in chosen)) as held:
+                journals, chosen = _choose(scopes)  # another run may have come first
+                if _concerned(scopes, chosen) <= set(held.stores):
                     return (_forget if forget else _restore)(held, journals, chosen)
-                stores |= now
-    return Undone()
+
+
+def _named_scope(path: str) -> Scope:
+    """One may well name a file that was moved aside, or an uninstalled package."""
+    scope = scope_of(path, deep=True)
+    if os.path.lexists(path) or any(store.is_unfinished() for store in scope.stores):
+        return scope
+    changed = (entry.step.path for entry in _choose([scope])[1])
+    if any(is_inside(file, place) for file in changed for place in scope.paths):
+        return scope
+    raise TorchDoctorError(f"{path} does not exist")
 
 
 def _choose(scopes: Sequence[Scope]) -> tuple[Journals, list[Entry]]:
@@ -59,14 +68,9 @@ def _choose(scopes: Sequence[Scope]) -> tuple[Journals, list[Entry]]:
     return journals, list(dict.fromkeys(chosen))
 
 
-def _is_known(scope: Scope) -> bool:
-    named = any(is_inside(e.step.path, p) for e in _choose([scope])[1] for p in scope.paths)
-    return named or any(store.is_unfinished() for store in scope.stores)
-
-
-def _concerned(scopes: Sequence[Scope]) -> set[Store]:
+def _concerned(scopes: Sequence[Scope], chosen: Sequence[Entry]) -> set[Store]:
     """The stores to lock. With none, even a read-only install has nothing to undo."""
-    stores = {entry.store for entry in _choose(scopes)[1]}
+    stores = {entry.store for entry in chosen}
     for scope in scopes:
         for store in scope.stores:
             within = any(is_inside(store.home, path) for path in scope.paths)

@@ -1,6 +1,6 @@
 """Whether everything that the edit is not about has been kept."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from elftools.elf.constants import P_FLAGS, SH_FLAGS
 
@@ -8,8 +8,14 @@ from torchdoctor.elf.edit.holes import data_ranges
 from torchdoctor.elf.edit.patch import WrongResult
 from torchdoctor.elf.edit.verify.meaning import DEPENDENCY_TAGS, PATH_TAGS
 from torchdoctor.elf.edit.verify.reading import Reading, Record
-
-Span = tuple[int, int]  # start and end in the file
+from torchdoctor.elf.edit.verify.spans import (
+    Span,
+    is_clear_of,
+    section_span,
+    section_spans,
+    segment_span,
+    without,
+)
 
 _CHUNK = 1 << 20
 _MOVABLE_TAGS = ("DT_HASH", "DT_GNU_HASH", "DT_SYMTAB", "DT_VERSYM", "DT_VERDEF", "DT_VERNEED")
@@ -26,13 +32,13 @@ def check_nothing_else_changed(old: Reading, new: Reading) -> None:
     moved = list(_moved_sections(old, new))
     _check_entries(old, new, {(a.sh_addr, b.sh_addr) for a, b in moved})
 
-    vacated = [*_edited_tables(old), *(_section_span(section) for section, _ in moved)]
-    written = [*_edited_tables(new), *(_section_span(section) for _, section in moved)]
+    vacated = [*_edited_tables(old), *(section_span(section) for section, _ in moved)]
+    written = [*_edited_tables(new), *(section_span(section) for _, section in moved)]
     _check_loads(old, new, vacated)
-    for span in _without(written, vacated):
+    for span in without(written, vacated):
         _check_was_unused(old, span, vacated)
 
-    for span in _without(_data(old, new), vacated + written):
+    for span in without(_data(old, new), vacated + written):
         _compare(old, new, span)
 
 
@@ -45,7 +51,7 @@ def check_code_kept(old: Reading, new: Reading) -> None:
     if [a.sh_size for a in before] != [b.sh_size for b in after]:
         raise WrongResult("its code has changed")
     for a, b in zip(before, after, strict=True):
-        _compare(old, new, _section_span(a), b.sh_offset - a.sh_offset)
+        _compare(old, new, section_span(a), b.sh_offset - a.sh_offset)
 
 
 def _code(file: Reading) -> list[Record]:
@@ -87,12 +93,12 @@ def _check_loads(old: Reading, new: Reading, vacated: list[Span]) -> None:
 
 
 def _holds_only(old: Reading, load: Record, tables: list[Span]) -> bool:
-    notes = list(map(_segment_span, old.of_type("PT_NOTE")))
-    rest = list(_without([_segment_span(load)], tables + notes))
+    notes = list(map(segment_span, old.of_type("PT_NOTE")))
+    rest = list(without([segment_span(load)], tables + notes))
     if load.p_filesz != load.p_memsz:
         return False
     if old.sections:
-        return list(_without(rest, _section_spans(old))) == rest
+        return is_clear_of(rest, section_spans(old))
     return all(end - start < 16 and not any(old.read(start, end - start)) for start, end in rest)
 
 
@@ -100,17 +106,16 @@ def _moved_sections(old: Reading, new: Reading) -> Iterator[tuple[Record, Record
     """Sections with a new offset and, as this checks, the same bytes. Not the edited tables."""
     if len(old.sections) != len(new.sections):
         raise WrongResult("it has the wrong number of sections")
+    movable = [old.tags.get(tag) for tag in _MOVABLE_TAGS]
     edited = {start for start, _ in _edited_tables(old)}
     for before, after in zip(old.sections, new.sections, strict=True):
         changed = {field for field in before if before[field] != after[field]}
         if not changed or (before.sh_offset in edited and changed <= _PLACE_AND_SIZE):
             continue
-        is_table = before.sh_type == "SHT_NOTE" or before.sh_addr in map(
-            old.tags.get, _MOVABLE_TAGS
-        )
+        is_table = before.sh_type == "SHT_NOTE" or before.sh_addr in movable
         if not is_table or not changed <= _PLACE_AND_SIZE - {"sh_size"}:
             raise WrongResult("a section of code or data has moved")
-        _compare(old, new, _section_span(before), after.sh_offset - before.sh_offset)
+        _compare(old, new, section_span(before), after.sh_offset - before.sh_offset)
         yield before, after
 
 
@@ -127,7 +132,7 @@ def _edited_tables(file: Reading) -> list[Span]:
     spans = [
         (0, header.e_ehsize),
         (header.e_phoff, header.e_phoff + header.e_phnum * header.e_phentsize),
-        *map(_segment_span, file.of_type("PT_INTERP", "PT_DYNAMIC")),
+        *map(segment_span, file.of_type("PT_INTERP", "PT_DYNAMIC")),
     ]
     if file.sections:
         spans.append((header.e_shoff, header.e_shoff + len(file.sections) * header.e_shentsize))
@@ -138,14 +143,14 @@ def _edited_tables(file: Reading) -> list[Span]:
 
 
 def _check_was_unused(old: Reading, span: Span, tables: list[Span]) -> None:
-    loads = [_segment_span(load) for load in old.loads]
+    loads = [segment_span(load) for load in old.loads]
     if old.sections:
-        used = _section_spans(old)
+        used = section_spans(old)
     else:
-        used = list(_without(loads, [(start, -(-end // 8) * 8) for start, end in tables]))
-    if list(_without([span], used)) != [span]:
+        used = list(without(loads, [(start, -(-end // 8) * 8) for start, end in tables]))
+    if not is_clear_of([span], used):
         raise WrongResult("a table was written over code or data")
-    for start, end in _without([span], [*loads, (old.size, max(old.size, span[1]))]):
+    for start, end in without([span], [*loads, (old.size, max(old.size, span[1]))]):
         if old.read(start, end - start).strip(b"\0"):
             raise WrongResult("a table was written over data that no header describes")
 
@@ -154,7 +159,7 @@ def _data(old: Reading, new: Reading) -> list[Span]:
     """The original's extent, less what is a hole in both files."""
     whole = [(0, old.size)]
     ranges = [span for file in (old, new) for span in data_ranges(file.stream.fileno(), old.size)]
-    return list(_without(whole, list(_without(whole, ranges))))
+    return list(without(whole, list(without(whole, ranges))))
 
 
 def _compare(old: Reading, new: Reading, span: Span, shift: int = 0) -> None:
@@ -162,28 +167,3 @@ def _compare(old: Reading, new: Reading, span: Span, shift: int = 0) -> None:
         length = min(_CHUNK, span[1] - at)
         if old.read(at, length) != new.read(at + shift, length):
             raise WrongResult(f"its bytes differ from the original's after offset {at:#x}")
-
-
-def _without(spans: Iterable[Span], removed: list[Span]) -> Iterator[Span]:
-    cuts = sorted(cut for cut in removed if cut[0] < cut[1])
-    for start, end in spans:
-        at = start
-        for cut_start, cut_end in cuts:
-            if at < cut_start < end:
-                yield at, cut_start
-            if cut_start < end:
-                at = max(at, cut_end)
-        if at < end:
-            yield at, end
-
-
-def _section_spans(file: Reading) -> list[Span]:
-    return [_section_span(s) for s in file.sections if s.sh_type not in ("SHT_NULL", "SHT_NOBITS")]
-
-
-def _section_span(section: Record) -> Span:
-    return section.sh_offset, section.sh_offset + section.sh_size
-
-
-def _segment_span(segment: Record) -> Span:
-    return segment.p_offset, segment.p_offset + segment.p_filesz

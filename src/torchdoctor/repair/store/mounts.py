@@ -1,0 +1,26 @@
+"""Whether a mount's kernel locks are known to other nodes."""
+
+import os
+import re
+
+from torchdoctor.core.filesystem import is_inside
+
+_NODE_LOCAL_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}
+
+
+def locks_are_node_local(folder: str, mountinfo: str) -> bool:
+    deepest, options = "", ""
+    for fields in map(str.split, mountinfo.splitlines()):
+        if len(fields) > 5:
+            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
+            if is_inside(folder, point) and len(point) >= len(deepest):
+                deepest, options = point, fields[-1]
+    return not _NODE_LOCAL_OPTIONS.isdisjoint(options.split(","))
+
+
+def mount_table() -> str:
+    try:
+        with open("/proc/self/mountinfo", "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
