@@ -140,7 +140,7 @@ def test_a_huge_list_of_members_is_not_read(tmp_path, patch):
     with jar.open("wb") as file:
         file.seek(1 << 30)
         file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, 1 << 30, 0, 0))
-    with pytest.raises(TorchDoctorError, match="list of members is larger"):
+    with pytest.raises(TorchDoctorError, match="list of members takes"):
         patch(jar)
 
 

@@ -15,9 +15,9 @@ from tests.repair.store_cases import (
     wheel_install,
 )
 from tests.support import snapshot
+from torchdoctor.core import limits
 from torchdoctor.core.changes import Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.repair.store import documents
 from torchdoctor.repair.store.undo import Undone, undo
 
 SAMPLE = Path(__file__).with_name("journal-format-1.json")
@@ -241,7 +241,7 @@ def test_a_huge_journal_is_not_read(sample, tmp_path):
 
 def test_a_journal_too_large_to_read_back_is_not_written(build, tmp_path, monkeypatch):
     case, before = r_install(build), snapshot(tmp_path)
-    monkeypatch.setattr(documents, "MAX_BYTES", 500)
+    monkeypatch.setattr(limits, "JOURNAL_BYTES", 500)
     with pytest.raises(TorchDoctorError, match="would grow past"):
         case.apply()
     assert snapshot(tmp_path) == before

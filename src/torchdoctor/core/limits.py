@@ -21,3 +21,15 @@ DWARF_UNIT_BYTES = 1 << 16  # read to get at one unit's producer
 # C++ names. Past these, a name is shown mangled.
 MANGLED_BYTES = 2000
 DEMANGLING_CALLS = 50_000
+
+# What fix, setrpaths and undo read
+JOURNAL_BYTES = 32 << 20  # some 60,000 changes
+RECORD_BYTES = 16 << 20
+ZIP_DIRECTORY_BYTES = 32 << 20  # some 250,000 members
+ZIP_EXPANSION = 100  # real wheels unpack to a few times their size
+ZIP_SMALL_BYTES = 64 << 20  # allowed whatever the expansion: small files of padding pack well
+SECTIONS = 10_000
+# Tables can overlap and chains can be shared, so a small file could give the verifier endless work.
+VERIFIED_RECORDS = 50_000  # headers, dynamic entries and versions
+VERIFIED_NAME_BYTES = 1 << 30
+VERIFIED_TABLE_BYTES = 512 << 20

@@ -2,13 +2,13 @@
 
 import os
 
+from torchdoctor.core import limits
 from torchdoctor.core.changes import ElfEdit
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.patch import SenselessEdit
 from torchdoctor.elf.image import ElfError, ElfImage
 from torchdoctor.elf.linkage import Linkage, read_linkage
 
-_PATH_MAX = 4096
 _LOADER_NAMES = ("ld-linux", "ld-musl", "ld64.so.", "ld.so.")
 
 
@@ -48,5 +48,7 @@ def _check_names(edit: ElfEdit) -> None:
         raise SenselessEdit("cannot hold a name with a NUL byte in it")
     if "" in edit.add_needed:
         raise SenselessEdit("cannot need a library with an empty name")
-    if len(os.fsencode(interpreter)) >= _PATH_MAX:
-        raise SenselessEdit(f"cannot start with an interpreter name of {_PATH_MAX} bytes or more")
+    if len(os.fsencode(interpreter)) >= limits.PATH_BYTES:
+        raise SenselessEdit(
+            f"cannot start with an interpreter name of {limits.PATH_BYTES} bytes or more"
+        )

@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.image import ElfImage
 
@@ -13,7 +14,6 @@ SHT_GNU_VERSYM = 0x6FFFFFFF
 SHF_ALLOC = 2
 
 SECTION_SIZE = 64
-MAX_SECTIONS = 10_000  # a linked file has a few dozen
 
 
 class Section(NamedTuple):
@@ -50,8 +50,8 @@ def read_sections(image: ElfImage) -> tuple[Section, ...]:
     length = (header.e_shnum or first.sh_size) * record.size  # a large count is kept in entry 0
     if not length or header.e_shoff + length > image.size:
         return ()
-    if length > MAX_SECTIONS * record.size:
-        raise UnsupportedLayout(f"has more than {MAX_SECTIONS:,} sections")
+    if length > limits.SECTIONS * record.size:
+        raise UnsupportedLayout(f"has more than {limits.SECTIONS:,} sections")
     data = image.read(header.e_shoff, length, "section headers")
     sections = tuple(Section(*fields) for fields in record.iter_unpack(data))
     if header.e_shentsize != record.size or any(

@@ -13,13 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import size
 
-# Real wheels unpack to a few times their size. Small files of padding do much better.
-MAX_EXPANSION = 100
-ALWAYS_ALLOWED_BYTES = 64 << 20
-MAX_DIRECTORY_BYTES = 32 << 20  # some 250,000 members
 CHUNK = 1 << 20
 _ENCRYPTED = 0x1
 _LOCAL_HEADER_BYTES = 30
@@ -31,8 +28,8 @@ class _Source(io.BufferedReader):
     """zipfile reads the list of members in one piece, and then makes an object of each."""
 
     def read(self, length: int | None = -1) -> bytes:
-        if length and length > MAX_DIRECTORY_BYTES:
-            raise BadZipFile(f"its list of members is larger than {size(MAX_DIRECTORY_BYTES)}")
+        if length and length > limits.ZIP_DIRECTORY_BYTES:
+            raise BadZipFile(f"its list of members takes {size(length)}")
         return super().read(length)
 
 
@@ -68,7 +65,7 @@ def _check(path: str, archive: ZipFile) -> None:
         end = member.header_offset
     # zipfile stops at the declared size, so the sum is a true bound.
     unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed):
+    if unpacked > max(limits.ZIP_SMALL_BYTES, limits.ZIP_EXPANSION * packed):
         raise TorchDoctorError(
             f"refusing {path}: its {size(packed)} would unpack to {size(unpacked)}, "
             "like a zip bomb",

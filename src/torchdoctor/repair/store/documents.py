@@ -10,22 +10,22 @@ import stat
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import decode_text
 from torchdoctor.core.text import command, size
 from torchdoctor.repair.store.layout import Store
 
 FORMAT = 2
-MAX_BYTES = 32 << 20  # some 60,000 changes
-_PATH_MAX = 4096
 T = TypeVar("T")
 
 
 def encode(store: Store, **fields: object) -> bytes:
     data = json.dumps({"format": FORMAT, **fields}, indent=1).encode("ascii") + b"\n"
-    if len(data) > MAX_BYTES:  # it could not be read back
+    if len(data) > limits.JOURNAL_BYTES:  # it could not be read back
+        largest = size(limits.JOURNAL_BYTES)
         raise TorchDoctorError(
-            f"nothing was changed: the journal of {store.home} would grow past {size(MAX_BYTES)}",
+            f"nothing was changed: the journal of {store.home} would grow past {largest}",
             "Name smaller folders, or drop the backups of earlier runs: "
             + command("torchdoctor", "undo", "--forget", store.home),
         )
@@ -73,8 +73,10 @@ def word(item: Any, name: str, pattern: str, default: str | None = None) -> str:
 
 
 def as_path(value: object) -> str:
-    if not isinstance(value, str) or not 0 < len(os.fsencode(value)) < _PATH_MAX or "\0" in value:
-        raise ValueError("a path is empty, too long or not text")
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("a path is not text")
+    if not 0 < len(os.fsencode(value)) < limits.PATH_BYTES:
+        raise ValueError("a path is empty or too long")
     return value
 
 
@@ -82,8 +84,8 @@ def _content(path: str) -> bytes:
     info = os.lstat(path)
     if not stat.S_ISREG(info.st_mode):
         raise ValueError("it is not a regular file")
-    if info.st_size > MAX_BYTES:
-        raise ValueError(f"it is larger than {size(MAX_BYTES)}")
+    if info.st_size > limits.JOURNAL_BYTES:
+        raise ValueError(f"it is larger than {size(limits.JOURNAL_BYTES)}")
     with open(path, "rb") as file:
         # Its size now, since another run may have put a longer one in its place.
-        return file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES))
+        return file.read(min(os.fstat(file.fileno()).st_size, limits.JOURNAL_BYTES))

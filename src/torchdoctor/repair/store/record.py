@@ -8,11 +8,11 @@ import os
 import re
 from collections.abc import Mapping
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import size
 from torchdoctor.repair.store.state import ABSENT, State
 
-MAX_BYTES = 16 << 20  # torch's is 1.3 MB
 _LINE = re.compile(rb"(?P<row>[^\r\n]+)(?P<ending>\r\n|\r|\n|)")
 
 
@@ -23,10 +23,8 @@ def read(path: str) -> bytes:
 
 
 def check_size(name: str, length: int) -> None:
-    if length > MAX_BYTES:
-        raise TorchDoctorError(
-            f"{name} is damaged: it is larger than {size(MAX_BYTES)}, which no wheel's RECORD is"
-        )
+    if length > limits.RECORD_BYTES:
+        raise TorchDoctorError(f"{name} is damaged: no wheel's RECORD takes {size(length)}")
 
 
 def updated(record: bytes, changes: Mapping[str, State]) -> bytes:

@@ -13,14 +13,10 @@ from typing import Any, BinaryIO
 from elftools.common.utils import struct_parse
 from elftools.elf.structs import ELFStructs
 
+from torchdoctor.core import limits
 from torchdoctor.elf.edit.patch import WrongResult
 
 Record = Any  # pyelftools' Container, whose fields are attributes
-
-# Tables can overlap and chains can be shared, so even a small file can ask for endless work.
-MAX_RECORDS = 50_000  # headers, dynamic entries and versions; a real file has some hundreds
-_MAX_NAME_BYTES = 1 << 30
-_MAX_READ_BYTES = 512 << 20
 
 
 class Reading:
@@ -43,7 +39,7 @@ class Reading:
     def read(self, offset: int, length: int) -> bytes:
         if offset + length > self.size:
             raise WrongResult("it ends too soon")
-        if length > _MAX_READ_BYTES:
+        if length > limits.VERIFIED_TABLE_BYTES:
             raise WrongResult("one of its tables is impossibly large")
         self.stream.seek(offset)
         return self.stream.read(length)
@@ -119,7 +115,7 @@ class Reading:
         if (end := self.strings.find(0, index)) < 0:
             raise WrongResult("a name lies outside its string table")
         self._name_bytes += end - index
-        if self._name_bytes > _MAX_NAME_BYTES:
+        if self._name_bytes > limits.VERIFIED_NAME_BYTES:
             raise WrongResult("its names are impossibly long")
         return self.strings[index:end]
 
@@ -175,5 +171,5 @@ class Reading:
 
     def _count_record(self) -> None:
         self._records += 1
-        if self._records > MAX_RECORDS:
-            raise WrongResult(f"its tables have more than {MAX_RECORDS:,} entries")
+        if self._records > limits.VERIFIED_RECORDS:
+            raise WrongResult(f"its tables have more than {limits.VERIFIED_RECORDS:,} entries")
