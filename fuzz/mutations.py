@@ -55,7 +55,7 @@ def repeat(data: bytes, random: Random) -> bytes:
     if random.random() < 0.3:
         piece = random.choice(data.splitlines(keepends=True) or [piece])
         at = max(data.find(piece), 0)
-    times = min(random.choice([2, 40, 1500, 100_000]), MAX_BYTES // 2 // len(piece))
+    times = min(random.choice([2, 2, 3, 40, 40, 1500, 100_000]), MAX_BYTES // 2 // len(piece))
     return data[:at] + piece * times + data[at:]
 
 

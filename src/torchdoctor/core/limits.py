@@ -18,6 +18,8 @@ FATBIN_HEADERS = 1 << 17
 DWARF_BYTES = 32 << 20  # of what has to be in memory: the strings, and compressed sections
 DWARF_UNIT_BYTES = 1 << 16  # read to get at one unit's producer
 
+DRAWN_DEPTH = 32  # of `tree`, which goes on in a new drawing
+
 # C++ names. Past these, a name is shown mangled.
 MANGLED_BYTES = 2000
 DEMANGLING_CALLS = 50_000

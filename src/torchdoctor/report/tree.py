@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from torchdoctor.checks.wording import place_name
+from torchdoctor.core import limits
 from torchdoctor.core.text import printable
 from torchdoctor.installs.model import Session, Step
 from torchdoctor.loader.defects import Effect
@@ -11,8 +13,12 @@ from torchdoctor.loader.faults import BadFile, BadInterpreter
 from torchdoctor.loader.objects import LoadedObject, Lookup
 from torchdoctor.report.terminal import wants_colour
 
+if TYPE_CHECKING:
+    from rich.tree import Tree
+
 _NO_ADDRESS = f"(0x{0:016x})"
 _UNWRAPPED = 1 << 16
+_LONGEST_DOT_TEXT = 1000  # Graphviz refuses a string of 16 kB, and escapes take room
 _REUSED_FOR = {"soname": "its SONAME", "name": "that name", "inode": "the same file"}
 
 
@@ -26,30 +32,42 @@ def is_resolved(session: Session) -> bool:
 
 def print_trees(sessions: Sequence[Session]) -> None:
     from rich.console import Console
+
+    console = Console(width=_UNWRAPPED, color_system="auto" if wants_colour(sys.stdout) else None)
+    for session in sessions:
+        for root in _trees(session):
+            console.print(root)
+
+
+def _trees(session: Session) -> list["Tree"]:
+    """The program's, and a further one for each branch that is too deep to draw."""
     from rich.text import Text
     from rich.tree import Tree
 
     def label(*spans: tuple[str, str]) -> Text:
         return Text.assemble(*((printable(text), style) for text, style in spans))
 
-    console = Console(width=_UNWRAPPED, color_system="auto" if wants_colour(sys.stdout) else None)
-    for session in sessions:
-        program = session.host.path if session.host else session.target
-        root = Tree(label((program, "bold")))
-        nodes = {session.process.program: root} if session.process else {}
-        for problem in _start_problems(session):
-            root.add(label((problem, "red")))
-        repeats: dict[LoadedObject, list[str]] = {}
-        for step, lookup in session.lookups():
-            if lookup.found in nodes and lookup.kind != "dlopen":
-                repeats.setdefault(lookup.requester, []).append(lookup.name)
-                continue
-            node = nodes.get(lookup.requester, root).add(label(*_spans(step, lookup)))
-            if lookup.found:
-                nodes.setdefault(lookup.found, node)
-        for requester, names in repeats.items():
-            nodes.get(requester, root).add(label((f"already loaded: {', '.join(names)}", "dim")))
-        console.print(root)
+    roots = [Tree(label((session.host.path if session.host else session.target, "bold")))]
+    top = (roots[0], 0)
+    places = {session.process.program: top} if session.process else {}  # a node and its depth
+    for problem in _start_problems(session):
+        roots[0].add(label((problem, "red")))
+    repeats: dict[LoadedObject, list[str]] = {}
+    for step, lookup in session.lookups():
+        if lookup.found in places and lookup.kind != "dlopen":
+            repeats.setdefault(lookup.requester, []).append(lookup.name)
+            continue
+        parent, depth = places.get(lookup.requester, top)
+        if depth == limits.DRAWN_DEPTH:
+            parent.add(label(("continued below", "dim")))
+            roots.append(Tree(label((lookup.requester.path, "bold"), (", continued", "dim"))))
+            parent, depth = places[lookup.requester] = roots[-1], 0
+        node = parent.add(label(*_spans(step, lookup)))
+        if lookup.found:
+            places.setdefault(lookup.found, (node, depth + 1))
+    for requester, names in repeats.items():
+        places.get(requester, top)[0].add(label((f"already loaded: {', '.join(names)}", "dim")))
+    return roots
 
 
 def ldd_lines(sessions: Sequence[Session]) -> Iterator[str]:
@@ -150,5 +168,7 @@ def _start_problems(session: Session) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
+    if len(text) > _LONGEST_DOT_TEXT:
+        text = f"{text[: _LONGEST_DOT_TEXT // 2]}...{text[-_LONGEST_DOT_TEXT // 2 :]}"
     escaped = printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
     return f'"{escaped}"'
