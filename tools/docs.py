@@ -1,0 +1,101 @@
+"""`make docs`: writes the pages of the manual that are made from the source."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import get_args
+
+from torchdoctor.cli.declarations import COMMAND_NAMES, Argument, Command, Option, Parameter
+from torchdoctor.cli.options import Modelling
+
+_DOCS = Path(__file__).parents[1] / "docs"
+_SHARED = inspect.signature(get_args(Modelling)[1].build).parameters
+_SHARED_TITLE = "Options for modelling a process"
+_SHARED_LINK = f"[{_SHARED_TITLE.lower()}](#{_SHARED_TITLE.lower().replace(' ', '-')})"
+_MORE = {
+    "scan": "discovery",
+    "tree": "inspecting",
+    "why": "inspecting",
+    "fix": "repair",
+    "undo": "undo",
+    "setrpaths": "setrpaths",
+    "preflight": "preflight",
+    "node": "nodes",
+    "diff": "nodes",
+    "explain": "help-desk",
+}
+_OPENING = """\
+# Commands
+
+<!-- Made by `make docs` from src/torchdoctor/cli. Change the help there. -->
+
+Each command prints the same with `--help`. `torchdoctor --version` prints the release.
+[Exit statuses and output](exit-statuses.md) have a page of their own.
+"""
+
+
+def generated() -> dict[Path, str]:
+    return {_DOCS / "commands.md": "\n".join(_commands_page()) + "\n"}
+
+
+def _commands_page() -> Iterator[str]:
+    commands = [Command(name) for name in COMMAND_NAMES]
+    yield from [_OPENING, "| Command | Does | More |", "|---|---|---|"]
+    for command in commands:
+        name, page = command.name, _MORE[command.name]
+        summary = _paragraphs(command)[0].removesuffix(".")
+        yield f"| [`{name}`](#{name}) | {summary} | [{page}]({page}.md) |"
+    for command in commands:
+        yield from _section(command)
+    yield from ["", f"## {_SHARED_TITLE}", "", "[Inspecting](inspecting.md#what-if) has examples."]
+    yield from _table(p for p in Command("scan").parameters if p.name in _SHARED)
+
+
+def _section(command: Command) -> Iterator[str]:
+    arguments = [p.declared.metavar for p in command.parameters if isinstance(p.declared, Argument)]
+    rest = [command.unparsed.usage] if command.unparsed and command.unparsed.usage else []
+    usage = " ".join(["torchdoctor", command.name, "[OPTIONS]", *arguments, *rest])
+    yield from ["", f"## {command.name}", "", "```text", usage, "```"]
+    _, *paragraphs = _paragraphs(command)
+    for paragraph in paragraphs:
+        label, _, lines = paragraph.partition(":")
+        if label in ("Example", "Examples"):
+            yield from ["", "<!-- not run: the help's example, with no install behind it -->"]
+            yield from ["```sh", *map(str.strip, lines.strip().splitlines()), "```"]
+        else:
+            yield from ["", textwrap.fill(paragraph, 100, break_on_hyphens=False)]
+    if not command.parameters:
+        page = _MORE[command.name]
+        yield from ["", f"See [{page}]({page}.md)."]
+        return
+    yield from _table(p for p in command.parameters if p.name not in _SHARED)
+    if any(parameter.name in _SHARED for parameter in command.parameters):
+        yield from ["", f"It also takes the {_SHARED_LINK}."]
+
+
+def _paragraphs(command: Command) -> list[str]:
+    return inspect.cleandoc(command.function.__doc__ or "").split("\n\n")
+
+
+def _table(parameters: Iterable[Parameter]) -> Iterator[str]:
+    yield from ["", "| Argument | Meaning |", "|---|---|"]
+    for parameter in parameters:
+        declared = parameter.declared
+        if isinstance(declared, Argument):
+            yield f"| `{declared.metavar}` | {declared.help} |"
+        elif not declared.is_hidden:
+            yield _option_row(parameter, declared)
+
+
+def _option_row(parameter: Parameter, option: Option) -> str:
+    value = r"\|".join(parameter.choices) or option.metavar
+    default = f" The default is `{parameter.default}`." if parameter.choices else ""
+    repeatable = " Repeatable." if parameter.is_repeated else ""
+    spelling = f"{option.flag} {value}" if value else option.flag
+    return f"| `{spelling}` | {option.help}{default}{repeatable} |"
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text)
