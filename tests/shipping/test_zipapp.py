@@ -45,6 +45,12 @@ def test_it_holds_licences_and_nothing_compiled(release):
     assert not [name for name in others if name not in licensed.replace("-", "_")]
 
 
+def test_it_holds_all_of_the_wheel(release):
+    with zipfile.ZipFile(release.zipapp) as archive, zipfile.ZipFile(release.wheel) as wheel:
+        left_out = set(wheel.namelist()) - set(archive.namelist())
+    assert not [name for name in left_out if ".dist-info/" not in name]
+
+
 def test_every_command_works(installed, shell, build):
     torch, environment = founding.r_torch(build), founding.python_torch(build)
     lantern = torch / "lib/liblantern.so"

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ _OLDEST, _BEYOND_ANY = 10, 30  # minor versions of Python 3
 _PURE = ("--only-binary=:all:", "--platform=any", "--implementation=py", "--abi=none")
 # rich needs these only to highlight code and render Markdown. Each member slows every start.
 _UNUSED = ("Pygments", "markdown-it-py", "mdurl")
-_LICENCE_NAMES = ("LICEN", "COPYING", "NOTICE")
+_LICENCE = re.compile(r"(LICEN[CS]E|COPYING|NOTICE)(?!.*\.py$)", re.I)
 
 
 def main() -> None:
@@ -70,7 +71,7 @@ def _gather(installed: Path, content: Path) -> None:
         if distribution.name in _UNUSED:
             continue
         files = [Path(file) for file in distribution.files or () if file.parts[0] != ".."]
-        licences = [file for file in files if file.name.upper().startswith(_LICENCE_NAMES)]
+        licences = [file for file in files if _LICENCE.match(file.name)]
         if not licences:
             sys.exit(f"{distribution.name} has no licence file, so it cannot be passed on")
         for file in files:
