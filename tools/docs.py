@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import get_args
 
+from tools import rule_pages
 from torchdoctor.cli.declarations import COMMAND_NAMES, Argument, Command, Option, Parameter
 from torchdoctor.cli.options import Modelling
 
@@ -36,7 +37,7 @@ Each command prints the same with `--help`. `torchdoctor --version` prints the r
 
 
 def generated() -> dict[Path, str]:
-    return {_DOCS / "commands.md": "\n".join(_commands_page()) + "\n"}
+    return {_DOCS / "commands.md": "\n".join(_commands_page()) + "\n"} | rule_pages.generated()
 
 
 def _commands_page() -> Iterator[str]:

@@ -138,3 +138,19 @@ def test_any_value_is_shown_as_it_is(text):
     shown = visible(syntax.prose(text))
     assert shown == sentence or "`" in text
     assert shown.replace("`", "") == sentence.replace("`", "")
+
+
+def test_each_command_prints_one(shell, torch):
+    saved = STORED / "report-format-1.json"
+    for status, *words in (
+        (1, "scan", "--env", "KEY=s3cret"),
+        (0, "fix", "--dry-run"),
+        (1, "preflight", "--", "R", "s3cret"),
+        (0, "node"),
+        (1, "diff", saved, STORED / "node-format-1.json"),
+    ):
+        result = shell.cli(words[0], "--format", "markdown", *words[1:])
+        text = visible(result.stdout + result.stderr)
+        assert result.returncode == status and text.startswith(f"torchdoctor {words[0]}")
+        assert f"Command: torchdoctor {words[0]} --format markdown" in text
+        assert "jdoe" not in text and "s3cret" not in text

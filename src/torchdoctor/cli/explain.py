@@ -5,9 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from torchdoctor.cli.declarations import Argument, Option
+from torchdoctor.cli.options import Format, ReportFormat
 from torchdoctor.cli.output import as_json
 from torchdoctor.cli.status import ERRORS_FOUND
 from torchdoctor.core.errors import TorchDoctorError
@@ -17,8 +18,6 @@ from torchdoctor.report.terminal import show
 if TYPE_CHECKING:
     from torchdoctor.checks.log import Reading
     from torchdoctor.core.rules import Rules
-
-Format = Literal["text", "json", "markdown"]
 
 
 def explain(
@@ -31,7 +30,7 @@ def explain(
     folders: Annotated[
         Sequence[str], Option("--rules", "A folder of your own rule files.", "DIR")
     ] = (),
-    report_format: Annotated[Format, Option("--format", "How to print it.")] = "text",
+    report_format: ReportFormat = "text",
 ) -> int:
     """Explain a rule, or the errors in a job's log.
 
@@ -103,7 +102,7 @@ def _print_rules(name: str | None, rules: "Rules", report_format: Format) -> Non
 
     document = rules_json(rules, [name] if name else rules.names)
     if report_format == "json":
-        print(as_json(document))
+        print(as_json(document), end="")
     elif report_format == "markdown":
         from torchdoctor.report.markdown.explanations import rule_list, rule_page
 
@@ -123,7 +122,7 @@ def _print_reading(reading: "Reading", rules: "Rules", report_format: Format) ->
         )
     document = log_json(reading, rules)
     if report_format == "json":
-        print(as_json(document))
+        print(as_json(document), end="")
     elif report_format == "markdown":
         from torchdoctor.report.markdown.explanations import log_ticket
 

@@ -39,7 +39,8 @@ def to_json(report: Report) -> Json:
         "command": "scan",
         "ok": report.ok,
         "strict": report.strict,
-        "installs": [_install(diagnosis, report) for diagnosis in report.diagnoses],
+        "installs": [_install(diagnosis) for diagnosis in report.diagnoses],
+        "verdicts": [_verdict(diagnosis, report) for diagnosis in report.diagnoses],
         "loads": [_load(session) for session in sessions],
         "findings": [finding_json(finding) for finding in report.findings],
         "skipped": [asdict(item) for item in report.skipped],
@@ -80,12 +81,8 @@ def node_to_json(world: World, saved: SavedNode) -> Json:
     }
 
 
-def _install(diagnosis: Diagnosis, report: Report) -> Json:
+def _install(diagnosis: Diagnosis) -> Json:
     install = diagnosis.install
-    host = next((session.host for session in diagnosis.sessions if session.host), None)
-    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)
-    # Preflight judges the job, whose errors need not stop the load that the headline speaks of.
-    lines = () if isinstance(report, PreflightReport) else headline(diagnosis, is_forecast)
     return {
         "kind": install.kind,
         "root": install.root,
@@ -94,9 +91,18 @@ def _install(diagnosis: Diagnosis, report: Report) -> Json:
         "cuda": install.cuda,
         "rocm": install.rocm,
         "cxx11_abi": diagnosis.cxx11_abi,
+    }
+
+
+def _verdict(diagnosis: Diagnosis, report: Report) -> Json:
+    host = next((session.host for session in diagnosis.sessions if session.host), None)
+    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)
+    # Preflight judges the job, whose errors need not stop the load that the headline speaks of.
+    lines = () if isinstance(report, PreflightReport) else headline(diagnosis, is_forecast)
+    return {
         "host": host and host.path,
         "host_label": host and host.label,
-        "verdict": list(map(_plain, lines)),
+        "headline": list(map(_plain, lines)),
     }
 
 

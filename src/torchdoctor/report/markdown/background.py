@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from torchdoctor import __version__
@@ -20,8 +21,9 @@ _ABIS = {True: "C++11", False: "pre-C++11", None: None}
 def background(document: Json) -> Iterator[str]:
     variables = document.get("environment", {})
     modules = [name for name in variables.get("LOADEDMODULES", "").split(":") if name]
-    for install in document.get("installs", ()):
-        yield section("Install", _install(install, document["loads"]))
+    installs, verdicts = document.get("installs", ()), document.get("verdicts", ())
+    for install, verdict in zip_longest(installs, verdicts, fillvalue=Json()):
+        yield section("Install", _install(install | verdict, document["loads"]))
     yield section("Machine", _machine(document["node"]), _gpus(document["node"]))
     yield section("Slurm job", _job(document.get("job")))
     yield section("Loaded modules", fenced(modules) or "None.")

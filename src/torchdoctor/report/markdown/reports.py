@@ -28,7 +28,7 @@ def _without_objects(document: Json) -> list[Json]:
 
 def _outcome(report: Json) -> Iterator[str]:
     yield f"# torchdoctor {_title(report)}"
-    yield fenced(line for install in report["installs"] for line in install.get("verdict", ()))
+    yield fenced(line for verdict in report.get("verdicts", ()) for line in verdict["headline"])
     if "groups" in report:
         exclusion = report["exclude"] and f"--exclude={report['exclude']}"
         yield section("Nodes", *map(_group, report["groups"]), facts({"For sbatch": exclusion}))

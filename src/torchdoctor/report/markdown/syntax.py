@@ -9,7 +9,9 @@ from collections.abc import Iterable, Mapping
 
 from torchdoctor.core.text import printable
 
-_ACTIVE = re.compile(r"[\\`*_\[\]<>&|~$@#]|^[-+=]|(?<=\d)[.)](?= |$)|:(?=//)")
+_ACTIVE = re.compile(
+    r"[\\`*\[\]<>&|~$@#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= |$)|:(?=//)"
+)
 
 
 def code(text: str) -> str:

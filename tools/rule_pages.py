@@ -1,0 +1,58 @@
+"""Makes docs/rules.md from rules/, for `make docs`."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchdoctor.core.rules import Rules
+from torchdoctor.report.explain import Json, rules_json
+from torchdoctor.report.markdown.explanations import rule_page
+
+_PAGE = Path(__file__).parents[1] / "docs/rules.md"
+_OPENING = """\
+# Rules
+
+<!-- Made by `make docs` from rules/. Change the rule's file there. -->
+
+Each finding is named after a rule, and `torchdoctor explain RULE` prints its section of this page.
+To start from an error message, see [help desk](help-desk.md). A site can reword the rules and add
+its own: see [rule files](rule-files.md).
+
+| Severity | In `scan` |
+|---|---|
+| error | The load of torch, or of an extension, will fail |
+| warning | It loads, and may misbehave or fail later |
+| note | Worth knowing |
+
+A healthy install has no errors and no warnings. Most rules are errors where the load fails on
+them, and warnings where it does not.
+"""
+_PREFLIGHT = "[`preflight`](preflight.md) adds these, and judges the job instead of the install:\n"
+_NOT_RUN = "<!-- not run: it needs an install with this fault -->\n"
+
+
+def generated() -> dict[Path, str]:
+    shipped = Rules()
+    rules = rules_json(shipped, shipped.names)["rules"]
+    parts = [_OPENING, _table(rules, False), _PREFLIGHT, _table(rules, True), *map(_section, rules)]
+    return {_PAGE: "\n".join(parts)}
+
+
+def _table(rules: list[Json], preflight_only: bool) -> str:
+    listed = (rule for rule in rules if rule["preflight_only"] == preflight_only)
+    rows = (f"| [`{rule['rule']}`](#{rule['rule']}) | {rule['summary']} |\n" for rule in listed)
+    return "| Rule | Means |\n|---|---|\n" + "".join(rows)
+
+
+def _section(rule: Json) -> str:
+    return "\n\n".join(_blocks(rule_page(rule, "##"))) + "\n"
+
+
+def _blocks(markdown: str) -> Iterator[str]:
+    for block in markdown.strip().split("\n\n"):
+        if block.startswith("```"):
+            yield _NOT_RUN * block.startswith("```sh") + block
+        else:
+            glued = re.sub("`[^`]+`", lambda code: code.group().replace(" ", "\0"), block)
+            yield textwrap.fill(glued, 100, break_on_hyphens=False).replace("\0", " ")
