@@ -1,0 +1,1 @@
+"""`make bench`: torchdoctor beside its peers, as whole processes. See docs/benchmarks.md."""

@@ -1,0 +1,86 @@
+"""Time and memory when there are ten times the libraries, symbols or search folders."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks.subjects import TORCHDOCTOR
+from benchmarks.tables import MEMORY_LIMIT, Row, megabytes, print_table, seconds
+from benchmarks.timing import Command, alternate, run
+from fixtures.builder import Builder
+
+_HEADINGS = ("Grown", "From", "To", "Time", "Ratio", "Past start-up", "Memory", "Ratio")
+_MOST_GROWTH = 12
+_SYMBOLS_PER_LIBRARY, _LIBRARIES_SOUGHT = 50, 50
+Recipe = Callable[[Builder, int], Path]  # gives a program that the real loader can start
+
+
+def measure(scratch: Path, runs: int) -> bool:
+    return print_table(_HEADINGS, _rows(scratch, runs))
+
+
+def _rows(scratch: Path, runs: int) -> Iterator[Row]:
+    def scan_of(recipe: Recipe, size: int) -> Command:
+        program = recipe(Builder(scratch / f"{recipe.__name__}-{size}", scratch / "pieces"), size)
+        run(Command([program], {"LD_BIND_NOW": "1"}))
+        return Command([TORCHDOCTOR, "scan", program])
+
+    (scratch / "pieces").mkdir()
+    for what, recipe, size in (
+        ("Libraries", many_libraries, 100),
+        ("Symbols", many_symbols, 15_000),
+        ("Search folders", many_folders, 100),
+    ):
+        least, small, large = alternate([scan_of(recipe, n) for n in (1, size, size * 10)], runs)
+        time, memory = large.seconds / small.seconds, large.peak_bytes / small.peak_bytes
+        work = (large.seconds - least.seconds) / (small.seconds - least.seconds)
+        cells = [what, f"{size:,}", f"{size * 10:,}"]
+        cells += [
+            f"{seconds(small.seconds)} to {seconds(large.seconds)}",
+            f"{time:.1f}",
+            f"{work:.0f}",
+        ]
+        cells += [
+            f"{megabytes(small.peak_bytes)} to {megabytes(large.peak_bytes)}",
+            f"{memory:.1f}",
+        ]
+        yield Row(cells, max(time, memory) <= _MOST_GROWTH and large.peak_bytes <= MEMORY_LIMIT)
+
+
+def many_libraries(build: Builder, size: int) -> Path:
+    """A tree, in which each library takes its symbols from its children and its grandchildren."""
+
+    def names(number: int) -> list[str]:
+        return [f"function_{number}_{n}" for n in range(_SYMBOLS_PER_LIBRARY) if number < size]
+
+    for number in reversed(range(size)):
+        children = [child for child in (2 * number + 1, 2 * number + 2) if child < size]
+        wanted = [name for child in children for name in names(child) + names(2 * child + 1)[:5]]
+        needs = [build.folder / f"lib{child}.so" for child in children]
+        _library(build, f"lib{number}.so", names(number), wanted, needs)
+    return build.program("program", needs=["lib0.so"], runpath="$ORIGIN")
+
+
+def many_symbols(build: Builder, size: int) -> Path:
+    """One library imports all that another exports, under names as long as torch's."""
+    names = [f"_ZN2at6native{'x' * 40}{number}ERKNS_6TensorE" for number in range(size)]
+    _library(build, "libuser.so", [], names, [_library(build, "libgiver.so", names, [], [])])
+    return build.program("program", needs=["libuser.so"], runpath="$ORIGIN")
+
+
+def many_folders(build: Builder, size: int) -> Path:
+    """Every library lies in the last folder of the search path."""
+    folders = [f"folder{number}" for number in range(size)]
+    for folder in folders:
+        (build.folder / folder).mkdir(parents=True)
+    needs = [build.lib(f"{folders[-1]}/lib{n}.so").name for n in range(_LIBRARIES_SOUGHT)]
+    return build.program("program", needs=needs, rpath=":".join(f"$ORIGIN/{f}" for f in folders))
+
+
+def _library(
+    build: Builder, name: str, defined: list[str], wanted: list[str], needs: list[Path]
+) -> Path:
+    # In assembly, since a C compiler is slow with so many.
+    lines = [".data", *(f".globl {symbol}; {symbol}: .byte 0" for symbol in defined), ".balign 8"]
+    lines += [f".quad {symbol}" for symbol in wanted]
+    code = '__asm__("' + "\\n".join([*lines, ".text"]) + '");'
+    return build.lib(name, runpath="$ORIGIN", code=code, flags=needs)

@@ -1,0 +1,35 @@
+"""Time and memory beside ldd, `import torch` and patchelf."""
+
+from collections.abc import Iterator
+
+from benchmarks.subjects import Subjects
+from benchmarks.tables import MEMORY_LIMIT, Row, megabytes, print_table, seconds
+from benchmarks.timing import Command, alternate
+
+_HEADINGS = ("Work", "Time", "Memory", "Peer", "Time", "Memory", "Ratio", "Target")
+
+
+def measure(subjects: Subjects, runs: int) -> bool:
+    return print_table(_HEADINGS, _rows(subjects, runs))
+
+
+def _rows(subjects: Subjects, runs: int) -> Iterator[Row]:
+    def row(work: str, ours: Command, peer: str, theirs: Command, target: float) -> Row:
+        other, own = alternate([theirs, ours], runs)
+        ratio = own.seconds / other.seconds
+        cells = [work, seconds(own.seconds), megabytes(own.peak_bytes)]
+        cells += [peer, seconds(other.seconds), megabytes(other.peak_bytes)]
+        cells += [f"{ratio:.2f}", f"{target:.2f}"]
+        return Row(cells, ratio <= target and own.peak_bytes <= MEMORY_LIMIT)
+
+    scan = subjects.scan(subjects.torch_lib)
+    yield row("`scan` of torch/lib", scan, "`ldd -r`", subjects.ldd_of_torch_lib(), 1)
+    scan, peer = (
+        subjects.scan(subjects.environment),
+        f"`ldd -r`, {len(subjects.all_libraries)} files",
+    )
+    yield row("`scan` of the environment", scan, peer, subjects.ldd_of_all(), 0.25)
+    yield row("`preflight`", subjects.preflight(), "`import torch`", subjects.import_torch(), 0.3)
+    edit = row("`fix --add-path`", subjects.fix(), "patchelf, sync", subjects.patchelf(), 0.75)
+    subjects.check_fixed()
+    yield edit

@@ -1,0 +1,68 @@
+"""The commands that are measured on a real CUDA build of PyTorch."""
+
+import os
+import shutil
+import sys
+from functools import cached_property
+from pathlib import Path
+
+from benchmarks.timing import Command
+
+TORCHDOCTOR = Path(sys.executable).with_name("torchdoctor")
+
+
+class Subjects:
+    """Writes only below `scratch`."""
+
+    def __init__(self, environment: Path, scratch: Path) -> None:
+        self.environment = environment
+        self._scratch = scratch
+        self.torch_lib = next(environment.glob("lib/python3*/site-packages/torch/lib"))
+
+    @cached_property
+    def all_libraries(self) -> list[Path]:
+        found = (path for name in ("*.so", "*.so.*") for path in self.environment.rglob(name))
+        return sorted(path for path in found if path.is_file() and not path.is_symlink())
+
+    def scan(self, path: Path) -> Command:
+        return Command([TORCHDOCTOR, "scan", path])
+
+    def preflight(self) -> Command:
+        return Command([TORCHDOCTOR, "preflight", self.environment])
+
+    def ldd_of_torch_lib(self) -> Command:
+        return Command(["ldd", "-r", *sorted(self.torch_lib.glob("*.so*"))])
+
+    def ldd_of_all(self) -> Command:
+        return Command(["ldd", "-r", *self.all_libraries])
+
+    def import_torch(self) -> Command:
+        # The peer gets its bytecode too, without a write to the environment.
+        env = {"PYTHONPYCACHEPREFIX": str(self._scratch / "bytecode")}
+        return Command([self.environment / "bin/python", "-c", "import torch"], env)
+
+    def fix(self) -> Command:
+        words = [TORCHDOCTOR, "fix", self._copy, "--add-path", self.torch_lib]
+        return Command(words, statuses=(0, 1), prepare=self._copy_afresh)
+
+    def check_fixed(self) -> None:
+        """`fix` also ends with 1 when it leaves errors, so its status does not show an edit."""
+        if self._copy.stat().st_ino == self._inode:
+            raise SystemExit("bench: fix did not edit the file")
+
+    def patchelf(self) -> Command:
+        script = 'patchelf --force-rpath --add-rpath "$1" "$2" && sync "$2"'
+        return Command(
+            ["sh", "-c", script, "sh", self.torch_lib, self._copy], prepare=self._copy_afresh
+        )
+
+    @property
+    def _copy(self) -> Path:
+        return self._scratch / "edited/libtorch_cuda.so"
+
+    def _copy_afresh(self) -> None:
+        shutil.rmtree(self._copy.parent, ignore_errors=True)
+        self._copy.parent.mkdir()
+        shutil.copy(self.torch_lib / self._copy.name, self._copy)
+        self._inode = self._copy.stat().st_ino
+        os.sync()

@@ -1,0 +1,51 @@
+"""Runs commands by turns, and keeps each one's median."""
+
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+_PLAIN_ENV = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "HOME": "/nonexistent"}
+_BLOCK_BYTES = 512  # as getrusage counts them
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str | Path]
+    env: Mapping[str, str] = field(default_factory=dict)
+    statuses: Collection[int] = (0,)
+    prepare: Callable[[], object] = lambda: None  # before each run, and not timed
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float  # of the largest process
+    fetched_bytes: float  # from the disk, with read-ahead
+
+
+def run(command: Command) -> Cost:
+    command.prepare()
+    with tempfile.NamedTemporaryFile("r") as usage:
+        # Started from this process, a command would inherit its peak memory.
+        words = ["time", "--quiet", "--format=%M %I", f"--output={usage.name}", *command.words]
+        env, nowhere = _PLAIN_ENV | dict(command.env), subprocess.DEVNULL
+        start = time.perf_counter()
+        status = subprocess.call(words, env=env, cwd="/", stdout=nowhere, stderr=nowhere)
+        seconds = time.perf_counter() - start
+        kilobytes, blocks = map(int, usage.read().split())
+    if status not in command.statuses:  # a quick failure would look like speed
+        raise SystemExit(f"bench: `{' '.join(map(str, command.words[:6]))}` ended with {status}")
+    return Cost(seconds, kilobytes * 1024, blocks * _BLOCK_BYTES)
+
+
+def alternate(commands: Sequence[Command], runs: int) -> list[Cost]:
+    """The first round fills the caches, bytecode included, and is not counted."""
+    rounds = [[run(command) for command in commands] for _ in range(runs + 1)][1:]
+    return [
+        Cost(*map(statistics.median, zip(*costs, strict=True)))
+        for costs in zip(*rounds, strict=True)
+    ]
