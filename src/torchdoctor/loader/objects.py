@@ -76,14 +76,17 @@ class LoadedObject:
             current = current.parent
 
     def closure(self) -> list["LoadedObject"]:
+        return list(self.closure_in_turn())
+
+    def closure_in_turn(self) -> Iterator["LoadedObject"]:
         """Itself and all that it depends on, breadth first."""
         order, seen = [self], {self}
         for member in order:
+            yield member
             for dependency in member.dependencies:
                 if dependency not in seen:
                     seen.add(dependency)
                     order.append(dependency)
-        return order
 
 
 def dependencies_first(objects: list[LoadedObject]) -> list[LoadedObject]:

@@ -5,6 +5,7 @@ Whatever is left gets the loader's own lookup.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
@@ -29,26 +30,37 @@ class Visible:
     def dependencies_of(self, loaded: LoadedObject) -> list[LoadedObject]:
         return [dependency for dependency in loaded.dependencies if dependency in self.members]
 
+    def unnamed_sources(self, requester: LoadedObject) -> Iterator[LoadedObject]:
+        """The host, which gives an extension its API, and then the dependencies' dependencies."""
+        host = next(iter(self.members))
+        for source in chain([host], host.dependencies[:1], requester.closure_in_turn()):
+            if source in self.members:
+                yield source
+
 
 def in_doubt(requester: LoadedObject, visible: Visible, build: LoaderBuild) -> Iterator[Symbol]:
     symbols = requester.elf.symbols
     for version, numbers, names in symbols.imports:
-        if version is None:
-            left = _lacking(set(names), visible.dependencies_of(requester))
-        else:
+        if version:
             left = _lacking_version(set(names), version, visible, build)
-        if left:
-            references = (
-                symbols[n] for n, name in zip(numbers, names, strict=True) if name in left
-            )
-            # A weak reference can fail only through its version.
-            yield from (r for r in references if version or r.binding != c.STB_WEAK)
+        else:
+            left = _lacking(set(names), _largest_first(visible.dependencies_of(requester)))
+        pairs = zip(numbers, names, strict=True) if left else ()
+        references = [symbols[number] for number, name in pairs if name in left]
+        if version is None:  # a weak reference can fail only through its version
+            references = [r for r in references if r.binding != c.STB_WEAK]
+            left = _lacking({r.name for r in references}, visible.unnamed_sources(requester))
+        yield from (reference for reference in references if reference.name in left)
+
+
+def _largest_first(providers: list[LoadedObject]) -> list[LoadedObject]:
+    return sorted(providers, key=lambda provider: -len(_table(provider) or ()))
 
 
 def _lacking(names: set[bytes], providers: Iterable[LoadedObject]) -> set[bytes]:
-    for table in sorted(filter(None, map(_table, providers)), key=len, reverse=True):
-        if names:
-            names = table.without_plain_exports(names, _BASE_VERSYMS)
+    for table in filter(None, map(_table, providers)) if names else ():
+        if not (names := table.without_plain_exports(names, _BASE_VERSYMS)):
+            break
     return names
 
 
