@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 
 from fixtures import mutate
+from fixtures.editor_subjects import Subject
 from tests.repair.store_cases import apply, assert_record_is_true, loads, rpath, wheel_install
 from tests.support import snapshot
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.repair.store.digests import LARGE_FILE, digest_of
+from torchdoctor.repair.store.transaction import transaction
 from torchdoctor.repair.store.undo import undo
 
 SIZE = LARGE_FILE + 1000
@@ -36,6 +38,18 @@ def test_the_digest_is_as_documented(library):
     data, block = library.read_bytes(), 4 << 20
     sums = [struct.pack(">I", zlib.crc32(data[at : at + block])) for at in range(0, SIZE, block)]
     assert digest_of(str(library), "crc32s") == hashlib.sha256(b"".join(sums)).hexdigest()
+
+
+@pytest.mark.parametrize("engine", ["builtin", "lief"])
+@pytest.mark.parametrize("size", [LARGE_FILE, SIZE])
+def test_the_digest_of_a_copy_that_grew_is_true(build, tmp_path, size, engine):
+    library = Subject().build(build)
+    os.truncate(library, size)
+    with transaction([str(tmp_path)]) as work:
+        work.apply([rpath(library, "/x" * 5000)], engine)
+    (change,) = json.loads(journal(tmp_path).read_text())["changes"]
+    assert change["after"]["size"] != size
+    assert change["after"]["crc32s"] == digest_of(str(library), "crc32s")
 
 
 @pytest.mark.parametrize("offset", [100, SIZE // 2, SIZE - 1])

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal
@@ -40,11 +40,12 @@ def write_edited(
     edit: ElfEdit,
     engine: Engine = "builtin",
     progress: Progress | None = None,
-    on_written: Callable[[], None] = lambda: None,
+    on_written: Callable[[Sequence[range]], None] = lambda spans: None,
 ) -> tuple[str, ...]:
     """Creates `destination` with mode 0600 and verifies it, or leaves nothing behind.
 
-    `on_written` is called when its bytes are final. The caller syncs it, with its metadata.
+    Once its bytes are final, `on_written` is told where they may differ from the source's. The
+    caller syncs it, with its metadata.
     """
     with _explained(source, engine), _opened(source) as (original, image):
         is_relinked = _will_relink(image, edit, engine)
@@ -62,7 +63,8 @@ def write_edited(
                 copy_file(original, copy, image.size, advance)
             _apply(patch, copy)
             advance(image.size, image.size)
-            on_written()
+            spans = [range(offset, offset + len(data)) for offset, data in patch.writes]
+            on_written([*spans, range(*sorted((image.size, patch.size)))])
             _verify(original, copy, edit, is_relinked)
         return patch.caveats
 

@@ -1,7 +1,7 @@
 """Puts each change's replacement into a batch, and notes what is there before and after."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,7 +12,7 @@ from torchdoctor.core.filesystem import is_inside
 from torchdoctor.repair.rewrite import Engine, write_edited
 from torchdoctor.repair.store import record
 from torchdoctor.repair.store.batch import Batch
-from torchdoctor.repair.store.digests import Method
+from torchdoctor.repair.store.digests import BlockSums, Method, untouched
 from torchdoctor.repair.store.files import make_link, write_new
 from torchdoctor.repair.store.journal import Entry
 from torchdoctor.repair.store.layout import Store, is_reachable
@@ -22,6 +22,7 @@ from torchdoctor.repair.store.state import ABSENT, OTHER, State, release_stamp, 
 
 FileProgress = Callable[[str, int, int], None]  # path, bytes done, bytes in all
 States = dict[Method, State]  # one file, by each method that is needed
+_OnWritten = Callable[[Sequence[range] | None], None]
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,11 @@ class Staging:
         work, store, path = self._work, self._homes[root], change.path
         new, method = work.claim(store, path), self._method_of(path)
         methods: set[Method] = {method, "sha256"} if listed_in else {method}
-        # The original is read while it is copied, and the copy while it is checked and synced.
         with ThreadPoolExecutor() as pool:
-            original = pool.submit(state_of, path, method)
-            reading: dict[Method, Future[State]] = {}
-
-            def read_new() -> None:
-                reading.update({each: pool.submit(state_of, new, each) for each in methods})
-
-            self._write(change, new, read_new)
-        before, after = original.result(), reading[method].result()
+            reader = _Reader(pool, path, method)
+            self._write(change, new, partial(reader.read_new, new, methods))
+        states = {each: future.result() for each, future in reader.new.items()}
+        before, after = reader.old.result(), states[method]
         if before == OTHER:
             raise TorchDoctorError(f"{path} is neither a file nor a symlink, so it is left alone")
         if before == after or (after == ABSENT and not isinstance(change, MoveAside)):
@@ -100,9 +96,9 @@ class Staging:
             copy_metadata(path, new)
         step, stamp = work.add(store, path, before, after), self._stamp_of(root)
         self._entries.append(Entry(store, step, work.run, work.name, root, stamp, listed_in))
-        return {each: future.result() for each, future in reading.items()}
+        return states
 
-    def _write(self, change: Change | Rewrite, new: str, on_written: Callable[[], None]) -> None:
+    def _write(self, change: Change | Rewrite, new: str, on_written: _OnWritten) -> None:
         if isinstance(change, EditElf):
             source = os.path.realpath(change.path)
             progress = self._progress and partial(self._progress, change.path)
@@ -113,7 +109,30 @@ class Staging:
             make_link(new, State("link", target=change.target))
         elif isinstance(change, Rewrite):
             self._work.caveats += change.write(new)
-        on_written()
+        on_written(None)
+
+
+class _Reader:
+    """Reads the original while it is copied, and the copy while it is verified and synced."""
+
+    def __init__(self, pool: ThreadPoolExecutor, path: str, method: Method) -> None:
+        self._pool = pool
+        self._sums: BlockSums = {}
+        self.old = pool.submit(state_of, path, method, sums=self._sums)
+        self.new: dict[Method, Future[State]] = {}
+
+    def read_new(
+        self, path: str, methods: Iterable[Method], written: Sequence[range] | None
+    ) -> None:
+        """Outside `written`, if that is given, the verifier has it equal to the original."""
+
+        def read(method: Method) -> State:
+            if written is None or method == "sha256":
+                return state_of(path, method)
+            self.old.result()
+            return state_of(path, method, sums=untouched(self._sums, written))
+
+        self.new = {method: self._pool.submit(read, method) for method in methods}
 
 
 def _write_record(path: str, states: Mapping[str, State], destination: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import stat
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchdoctor.repair.store.digests import Method, digest_of
+from torchdoctor.repair.store.digests import BlockSums, Method, digest_of
 from torchdoctor.repair.store.layout import is_reachable
 
 _VERSION_FILES = ("DESCRIPTION", "build-version", "build-hash", "version.py")
@@ -30,7 +30,9 @@ ABSENT = State("absent")
 OTHER = State("other")
 
 
-def state_of(path: str, method: Method = "sha256", likely: State = ABSENT) -> State:
+def state_of(
+    path: str, method: Method = "sha256", likely: State = ABSENT, sums: BlockSums | None = None
+) -> State:
     """With `likely`, a file of that size and age is taken for it without being read."""
     if not is_reachable(path):
         return OTHER
@@ -44,7 +46,8 @@ def state_of(path: str, method: Method = "sha256", likely: State = ABSENT) -> St
         return OTHER
     if likely.kind == "file" and (likely.size, likely.modified) == (info.st_size, info.st_mtime_ns):
         return likely
-    return State("file", info.st_size, digest_of(path, method), method, modified=info.st_mtime_ns)
+    digest = digest_of(path, method, sums)
+    return State("file", info.st_size, digest, method, modified=info.st_mtime_ns)
 
 
 def is_in_state(path: str, state: State, *, quick: bool = False) -> bool:
