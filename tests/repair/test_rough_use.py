@@ -11,7 +11,7 @@ import pytest
 
 from tests.repair.store_cases import apply, assert_record_is_true, loads, record_row, rpath
 from tests.repair.test_setrpaths_archives import RECORD, pack
-from tests.support import PLAIN_ENV, TORCHDOCTOR, doctor, snapshot
+from tests.support import PLAIN_ENV, TORCHDOCTOR, doctor, execute, snapshot
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.repair.store.undo import undo
 from torchdoctor.report.progress import LONG_COPY
@@ -97,3 +97,23 @@ def test_a_fifo_in_the_store_is_refused_at_once(library, name):
     with pytest.raises(TorchDoctorError, match=r"not a (regular file|folder)"):
         undo([str(library.parent)])
     assert snapshot(library.parent) == before
+
+
+@pytest.mark.real
+def test_a_tree_a_thousand_folders_deep(library, tmp_path):
+    original, deep = library.read_bytes(), tmp_path.joinpath(*"a" * 1100, "liba.so")
+    execute("mkdir", "-p", deep.parent)
+    try:
+        library.rename(deep)
+        assert "Patched 1 file" in doctor(*WORDS["setrpaths"], tmp_path / "a").stdout
+        assert doctor("undo", tmp_path / "a").returncode == 0 and deep.read_bytes() == original
+    finally:
+        execute("rm", "-r", tmp_path / "a")  # too deep for pytest to remove
+
+
+@pytest.mark.parametrize("words", [["undo"], WORDS["setrpaths"]], ids=lambda words: words[0])
+def test_a_chain_of_a_thousand_links(tmp_path, words):
+    for number in range(1100):
+        (tmp_path / f"{number}").symlink_to(f"{number + 1}")
+    result = doctor(*words, tmp_path / "0")
+    assert result.returncode == 2 and "link" in result.stderr.lower(), result.stderr

@@ -34,6 +34,10 @@ class Model:
     def diagnosis(self) -> Diagnosis:
         return examine(self.world, self.install, self.inquiry)
 
+    @property
+    def is_examined(self) -> bool:
+        return "diagnosis" in vars(self)
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -1,5 +1,6 @@
 """One run of `fix`: plan, lock, plan again, write, and look at the result."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from torchdoctor.checks.examine import Diagnosis, examine
 from torchdoctor.checks.survey import Survey
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import command
+from torchdoctor.installs.model import Install
 from torchdoctor.repair import fixing, writing
 from torchdoctor.repair.cmake import cmake_remedy
 from torchdoctor.repair.descriptions import describe
@@ -32,22 +34,33 @@ def carry_out(
 ) -> Outcome:
     """`look` surveys the same paths afresh."""
     recovered = writing.settle_interrupted(survey.world, survey.installs)
-    plans = _plan(survey if recovered is None else look(), edits)
+    plans = _plan(look(), edits)
     roots = writing.locked_roots(plans)
     if not roots:  # nothing is written, not even a lock
-        return replace(_forecast(plans), caveats=recovered or ())
+        return replace(_forecast(plans), caveats=recovered)
     paths = [change.path for change in writing.disk_changes(plans)]
+    _release(plans)
     with transaction(roots, paths=paths) as held:
         plans = _plan(look(), edits)  # another run may have come first
-        outcome = _in_words(plans)
-        applied = held.apply(writing.disk_changes(plans), engine, progress)
+        outcome, installs = _in_words(plans), [plan.install for plan in plans]
+        changes = writing.disk_changes(plans)
+        _release(plans)
+        applied = held.apply(changes, engine, progress)
     return replace(
         outcome,
-        left=_look_again(look, plans, roots),
-        caveats=(*(recovered or ()), *held.recovered, *applied.caveats),
+        left=_look_again(look, installs, roots),
+        caveats=(*recovered, *held.recovered, *applied.caveats),
         backup_bytes=applied.backup_bytes,
         undo_paths=tuple(roots),
     )
+
+
+def _release(plans: list[Plan]) -> None:
+    """A plan holds all that a scan has read, which would otherwise add up over the run."""
+    is_large = any(plan.start.is_examined or plan.end.is_examined for plan in plans)
+    plans.clear()
+    if is_large:
+        gc.collect()
 
 
 def _plan(survey: Survey, edits: Edits) -> list[Plan]:
@@ -68,11 +81,11 @@ def _forecast(plans: Sequence[Plan]) -> Outcome:
 
 
 def _look_again(
-    look: Callable[[], Survey], plans: Sequence[Plan], roots: Sequence[str]
+    look: Callable[[], Survey], installs: Sequence[Install], roots: Sequence[str]
 ) -> tuple[Diagnosis, ...]:
     try:
         now = look()
-        return tuple(examine(now.world, plan.install, now.inquiry) for plan in plans)
+        return tuple(examine(now.world, install, now.inquiry) for install in installs)
     except TorchDoctorError as error:
         raise TorchDoctorError(
             f"the changes were made, but the scan after them failed: {error.message}",

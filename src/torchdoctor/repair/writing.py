@@ -23,11 +23,11 @@ def roots_of(world: World, install: Install) -> list[str]:
     return [view.disk.sysroot + folder for folder in outermost]
 
 
-def settle_interrupted(world: World, installs: Iterable[Install]) -> tuple[str, ...] | None:
-    """Finishes, rolls back or waits for a run that is under way. None if there was none."""
+def settle_interrupted(world: World, installs: Iterable[Install]) -> tuple[str, ...]:
+    """Finishes, rolls back or waits for a run that is under way, and says what it did."""
     roots = [r for install in installs for r in roots_of(world, install) if has_interrupted_run(r)]
     if not roots:
-        return None
+        return ()
     with transaction(roots) as held:
         return held.recovered
 

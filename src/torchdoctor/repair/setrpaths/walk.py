@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import command
 from torchdoctor.repair.store import STORE_NAME
-from torchdoctor.repair.store.layout import Store
+from torchdoctor.repair.store.layout import Store, real_path
 
 
 @dataclass
@@ -40,7 +40,9 @@ def _checked(path: str) -> str:
         mode = os.lstat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
         raise TorchDoctorError(f"{path} does not exist") from None
-    real = os.path.realpath(path)
+    if not os.path.exists(path):
+        raise TorchDoctorError(f"{path} is a symlink that leads nowhere")
+    real = real_path(path)
     if stat.S_ISLNK(mode):
         raise TorchDoctorError(
             f"{path} is a symlink, and what it leads to may be shared with others",

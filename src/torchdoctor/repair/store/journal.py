@@ -1,6 +1,5 @@
 """The two JSON files of a store: the journal of finished runs, and the plan of one under way."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torchdoctor.repair.store import STORE_NAME
 from torchdoctor.repair.store.digests import Method
 from torchdoctor.repair.store.documents import as_path, encode, field, integer, read, word
-from torchdoctor.repair.store.layout import Store, require_plain_folder
+from torchdoctor.repair.store.layout import Store, real_path, require_plain_folder
 from torchdoctor.repair.store.state import ABSENT, State
 
 _RUN = r"[0-9A-Za-z][0-9A-Za-z.-]{0,63}"
@@ -74,7 +73,7 @@ def read_plan(store: Store, path: str) -> Plan | None:
         return Plan(
             word(document, "run", _RUN),
             word(document, "command", _COMMAND),
-            tuple(Store(os.path.realpath(peer)) for peer in peers),
+            tuple(Store(real_path(peer)) for peer in peers),
             tuple(_step(store, item) for item in field(document, "steps", list)),
         )
 

@@ -1,5 +1,6 @@
 """Where a store lies, and what is where inside it."""
 
+import errno
 import os
 import stat
 from dataclasses import dataclass
@@ -78,10 +79,21 @@ def listdir(folder: str) -> list[str]:
         return []
 
 
+def real_path(path: str) -> str:
+    try:
+        return os.path.realpath(path)
+    except RecursionError:  # Python follows a chain of links far past the kernel's limit
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path) from None
+    except FileNotFoundError:
+        raise TorchDoctorError(
+            "the working directory no longer exists", f"Give the full path in place of {path}"
+        ) from None
+
+
 def is_reachable(path: str) -> bool:
     """Whether the folder of `path` exists, with no symlink on the way to it."""
     folder = os.path.dirname(path)
-    return os.path.realpath(folder) == folder and os.path.isdir(folder)
+    return os.path.isdir(folder) and os.path.realpath(folder) == folder
 
 
 def require_plain_folder(folder: str) -> None:

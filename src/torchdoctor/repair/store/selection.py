@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +11,7 @@ from torchdoctor.core.filesystem import FileView, is_inside
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.store import STORE_NAME
 from torchdoctor.repair.store.journal import Entry
-from torchdoctor.repair.store.layout import Store, listdir, stores_above
+from torchdoctor.repair.store.layout import Store, listdir, real_path, stores_above
 from torchdoctor.repair.store.state import ABSENT
 
 _TORCH_LIBRARIES = ("liblantern.so", "libtorch.so", "libtorch_cpu.so", "libtorch_global_deps.so")
@@ -28,11 +29,10 @@ class Scope:
 
 def scope_of(path: str, *, deep: bool) -> Scope:
     """Without `deep`, only the installs that a folder directly holds are looked for."""
-    folder, name = os.path.split(os.path.join(os.getcwd(), path) if path[:1] != "/" else path)
-    real = os.path.realpath(path)
-    paths = {real, os.path.normpath(os.path.join(os.path.realpath(folder), name))}
+    real, (folder, name) = real_path(path), os.path.split(path)
+    paths = {real, os.path.normpath(os.path.join(real_path(folder), name))}
     for pattern in _FOLLOWED:
-        paths.update(map(os.path.realpath, glob.glob(f"{glob.escape(real)}/{pattern}/")))
+        paths.update(map(real_path, glob.glob(f"{glob.escape(real)}/{pattern}/")))
     stores = set[Store]()
     for place in paths:
         above = stores_above(place if _is_folder(place) else os.path.dirname(place))
@@ -81,16 +81,24 @@ def _made_for(file: str, entries: Sequence[Entry]) -> list[Entry]:
 
 def _stores_below(top: str, deep: bool) -> Iterator[Store]:
     if deep:
-        homes = []
-        for folder, subfolders, _ in os.walk(top):
-            if STORE_NAME in subfolders:
-                subfolders.remove(STORE_NAME)
-                homes.append(folder)
+        homes = list(_homes_below(top))
     else:
         children = (os.path.join(top, name) for name in listdir(top))
         homes = [child for child in children if _is_folder(child) and _is_install(child)]
         homes += [lib for home in homes if _is_folder(lib := f"{home}/lib")]
     return (store for store in map(Store, homes) if store.exists())
+
+
+def _homes_below(top: str) -> Iterator[str]:
+    pending = [top]  # os.walk would recurse
+    while pending:
+        folder = pending.pop()
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name == STORE_NAME:
+                    yield folder
+                elif entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
 
 
 def _is_folder(path: str) -> bool:
