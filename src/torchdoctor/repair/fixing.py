@@ -32,17 +32,22 @@ def plan_bare(survey: Survey, force: bool) -> list[Plan]:
             NOTHING_WRITTEN,
         )
     for plan in plans:
-        if plan.changes and not force and (doubt := host_doubt(plan.before)):
-            fix = fix_command(plan.before, inquiry)
-            program = "R" if plan.install.kind == "r-torch" else "python"
-            raise TorchDoctorError(
-                f"will not repair {plan.install.root} from this shell: {doubt}",
-                f"Load the module or environment that you run it with, then: {fix}",
-                f"Or name the program: {fix} --host /path/to/{program}",
-                f"Or accept this shell's view: {fix} --force",
-                NOTHING_WRITTEN,
-            )
+        if plan.changes and not force:
+            _refuse_doubtful_host(plan.before, inquiry)
     return plans
+
+
+def _refuse_doubtful_host(diagnosis: Diagnosis, inquiry: Inquiry) -> None:
+    if doubt := host_doubt(diagnosis):
+        fix = fix_command(diagnosis, inquiry)
+        program = "R" if diagnosis.install.kind == "r-torch" else "python"
+        raise TorchDoctorError(
+            f"will not repair {diagnosis.install.root} from this shell: {doubt}",
+            f"Load the module or environment that you run it with, then: {fix}",
+            f"Or name the program: {fix} --host /path/to/{program}",
+            f"Or accept this shell's view: {fix} --force",
+            NOTHING_WRITTEN,
+        )
 
 
 def plan_requested(survey: Survey, edits: Edits) -> list[Plan]:
@@ -114,6 +119,5 @@ def _has_folders(diagnosis: Diagnosis, folders: Sequence[str]) -> bool:
     scope = Scope(diagnosis.world, diagnosis.install)
     objects = (loaded for session in diagnosis.sessions for loaded in session.all_objects)
     own = (loaded for loaded in objects if scope.editable(loaded.path))
-    return {entry for loaded in own for entry in loaded.elf.linkage.search_path.entries} >= {
-        *folders
-    }
+    entries = {entry for loaded in own for entry in loaded.elf.linkage.search_path.entries}
+    return entries.issuperset(folders)

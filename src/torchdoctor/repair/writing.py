@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchdoctor.core.changes import Change, EditElf
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.filesystem import ancestors, is_inside
 from torchdoctor.installs.model import Install, World
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.rewrite import Engine, check_edit
@@ -17,9 +17,10 @@ def roots_of(world: World, install: Install) -> list[str]:
     """The folders on disk where an install's journal may be."""
     view = world.view
     folders = [install.root, install.lib_folder, *map(os.path.dirname, install.files)]
-    folders = [os.path.dirname(install.main), *folders] if install.is_program else folders
-    real = list(dict.fromkeys(view.real(folder) for folder in folders if view.is_folder(folder)))
-    outermost = [f for f in real if not any(other != f and is_inside(f, other) for other in real)]
+    if install.is_program:
+        folders.insert(0, os.path.dirname(install.main))
+    real = dict.fromkeys(view.real(folder) for folder in folders if view.is_folder(folder))
+    outermost = (folder for folder in real if sum(up in real for up in ancestors(folder)) == 1)
     return [view.disk.sysroot + folder for folder in outermost]
 
 
