@@ -90,6 +90,11 @@ def test_the_next_command_names_the_install_and_finds_the_fault(shell, build):
     [
         (LANTERN, "incomplete-install", ["missing-library"]),
         (UNSUCCESSFUL + LANTERN, "missing-library", ["glibc-private-conflict"]),
+        (  # a whole traceback on one line, as in a notebook
+            r"raise AssertionError(m)\nAssertionError: Torch not compiled with CUDA enabled",
+            "gpu-unavailable",
+            [],
+        ),
         ("libcuda.so.1: cannot open shared object file", "driver-missing", []),
         (f"Could not load library libcudnn_ops.so.9. Error: {MISSING}", "late-library-missing", []),
         ("version `GLIBC_2.38' not found (required by x.so)", "missing-version", []),

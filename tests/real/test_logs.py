@@ -72,7 +72,9 @@ def test_pytorch_with_no_gpu_to_use(shell, build):
     assert causes(python(shell, bed("cuda-torch"), ON_GPU)) == ["driver-missing"]
     stub = next(bed("cuda-12").rglob("stubs/libcuda.so"))
     shell.env["LD_LIBRARY_PATH"] = build.link("stubs/libcuda.so.1", stub).parent
-    assert causes(python(shell, bed("old-torch"), ON_GPU)) == ["driver-stub"]
+    assert causes(python(shell, bed("cuda-torch"), ON_GPU)) == ["driver-stub"]
+    (cause,) = reading(python(shell, bed("old-torch"), ON_GPU))["causes"]
+    assert (cause["rule"], cause["less_likely"]) == ("driver-missing", ["driver-stub"])
     shell.env["LD_LIBRARY_PATH"] = gpu.driver(build, version="470.82.01", cuda="11.4")
     assert causes(python(shell, bed("cuda-torch"), ON_GPU)) == ["driver-too-old"]
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from torchdoctor.evidence.log.phrases import PREFIX
@@ -10,6 +11,7 @@ from torchdoctor.evidence.log.phrases import PREFIX
 _REACH = 1000  # bytes of one line, on either side
 _LOOK_BACK = 6000
 _WRAPPED_LINES = 2  # on either side
+_FINDING_LINES = 30  # more than a finding has
 _NARROWEST_WRAP = 70
 _PREFIX = re.compile(PREFIX)
 # What opens a part of torchdoctor's own output in which symptoms are only cited.
@@ -56,7 +58,7 @@ def message_at(log: bytes, start: int, end: int) -> Message:
 
 def is_own_output(log: bytes, position: int) -> bool:
     """Whether it lies in, or is indented below, a line that torchdoctor wrote."""
-    for line in _upwards(log, position):
+    for line in islice(_upwards(log, position), _FINDING_LINES):
         if _OWN.search(line.body):
             return True
         if not line.body.startswith(b"  "):

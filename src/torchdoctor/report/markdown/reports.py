@@ -31,7 +31,7 @@ def _outcome(report: Json) -> Iterator[str]:
     yield fenced(line for verdict in report.get("verdicts", ()) for line in verdict["headline"])
     if "groups" in report:
         exclusion = report["exclude"] and f"--exclude={report['exclude']}"
-        yield section("Nodes", *map(_group, report["groups"]), facts({"For sbatch": exclusion}))
+        yield section("Nodes", facts({"For sbatch": exclusion}), *map(_group, report["groups"]))
         yield "The install, machine and variables below are those of one node."
     if "changes" in report:
         yield _changes(report)
