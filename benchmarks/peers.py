@@ -30,6 +30,8 @@ def _rows(subjects: Subjects, runs: int) -> Iterator[Row]:
     )
     yield row("`scan` of the environment", scan, peer, subjects.ldd_of_all(), 0.25)
     yield row("`preflight`", subjects.preflight(), "`import torch`", subjects.import_torch(), 0.3)
+    job = subjects.preflight_with_gpu()
+    yield row("`preflight`, with a GPU", job, "`import torch`", subjects.import_torch(), 0.3)
     edit = row("`fix --add-path`", subjects.fix(), "patchelf, sync", subjects.patchelf(), 0.75)
     subjects.check_fixed()
     yield edit

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks.timing import Command
+from fixtures import gpu
+from fixtures.builder import Builder
 
 TORCHDOCTOR = Path(sys.executable).with_name("torchdoctor")
 
@@ -29,6 +31,12 @@ class Subjects:
 
     def preflight(self) -> Command:
         return Command([TORCHDOCTOR, "preflight", self.environment])
+
+    def preflight_with_gpu(self) -> Command:
+        """A stand-in driver answers at once, so this adds the checks but not a real cuInit."""
+        driver = gpu.driver(Builder(self._scratch, self._scratch), [gpu.A100])
+        words = [TORCHDOCTOR, "preflight", self.environment, "--gpus", "1"]
+        return Command(words, {"LD_LIBRARY_PATH": str(driver)})
 
     def ldd_of_torch_lib(self) -> Command:
         return Command(["ldd", "-r", *sorted(self.torch_lib.glob("*.so*"))])

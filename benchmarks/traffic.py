@@ -36,6 +36,7 @@ def _rows(subjects: Subjects, scratch: Path, runs: int) -> Iterator[Row]:
     commands = {
         "`scan` of torch/lib": subjects.scan(subjects.torch_lib),
         "`preflight`": subjects.preflight(),
+        "`preflight`, with a GPU": subjects.preflight_with_gpu(),
         "`ldd -r` of torch/lib": subjects.ldd_of_torch_lib(),
         "`ldd -r` of the environment": subjects.ldd_of_all(),
     }
