@@ -15,6 +15,7 @@ from typing import Any
 from fixtures.builder import Builder
 from fuzz.harness import Parser
 from torchdoctor import api
+from torchdoctor.api.surveys import make_world
 from torchdoctor.core.disk import Disk
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.evidence.why import tell
@@ -42,7 +43,7 @@ class Root:
         return FileView(Disk(str(self._build.folder)))
 
     def world(self) -> World:
-        return api._world(self.options())
+        return make_world(self.options())
 
     def scan(self, *paths: str, **options: Any) -> api.Report:
         return reported(api.scan(paths, self.options(**options)))

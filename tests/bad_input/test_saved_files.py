@@ -1,7 +1,9 @@
 """Saved reports, node files and the answers of other nodes, as nobody should have written them."""
 
+import base64
 import json
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from torchdoctor import TorchDoctorError
 from torchdoctor.checks.diff import differences
 from torchdoctor.checks.verdict import Verdict, decode, encode
 from torchdoctor.core.findings import Finding
+from torchdoctor.evidence.srun import replies_in
 from torchdoctor.node.documents import Record, read_document
 from torchdoctor.node.saved import read_saved_node
 from torchdoctor.node.slurm import expand_hosts, gpus_by_node
@@ -86,3 +89,11 @@ def test_a_job_record_with_many_empty_lines_or_too_many_nodes():
     assert gpus_by_node("\n" * 200_000 + "x\n  Nodes=a Mem=0 GRES=gpu:1\n") == {"a": "gpu:1"}
     with pytest.raises(TorchDoctorError, match="not a Slurm host list"):
         gpus_by_node("  Nodes=a[1-100000] Mem=0 GRES=\n" * 1000)
+
+
+def test_a_task_whose_answer_unpacks_without_end_or_whose_status_is_no_status():
+    packer = zlib.compressobj()
+    packed = b"".join(packer.compress(bytes(1 << 20)) for _ in range(200)) + packer.flush()
+    lines = ["node a", f"data {base64.b64encode(packed).decode()}", f"exit {'9' * 5000}"]
+    reply = replies_in("".join(f"0: @torchdoctor {line}\n" for line in lines))["a"]
+    assert (reply.message, reply.status) == (None, None)

@@ -6,9 +6,15 @@ import stat
 import weakref
 from dataclasses import dataclass
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 
-MAX_OPEN_FILES = 128
+# Opening a FIFO would hang, and a device may act, so none of these is opened.
+_NOT_REGULAR = {
+    stat.S_IFDIR: (errno.EISDIR, "it is a folder"),
+    stat.S_IFSOCK: (errno.ENXIO, "it is a socket"),
+}
+_PIPE_OR_DEVICE = (errno.EINVAL, "it is a pipe or a device")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Disk:
         self._listings: dict[str, list[str]] = {}
         self._mount_flags: dict[str, int] = {}
         self._descriptors: dict[str, int] = {}
+        self._opened: set[str] = set()
+        self._most_open = min(limits.OPEN_FILES, max(1, os.sysconf("SC_OPEN_MAX") // 4))
         weakref.finalize(self, _close_all, self._descriptors)
 
     def working_folder(self) -> str:
@@ -100,14 +108,19 @@ class Disk:
         return self._mount_flags[folder]
 
     def _open(self, path: str, entry: Entry) -> int:
-        if not stat.S_ISREG(entry.mode):  # opening a FIFO would hang, and a device may act
-            code = errno.EISDIR if stat.S_ISDIR(entry.mode) else errno.EINVAL
-            raise OSError(code, "not a regular file", path)
-        if path not in self._descriptors:
-            if len(self._descriptors) >= MAX_OPEN_FILES:
-                os.close(self._descriptors.pop(next(iter(self._descriptors))))
-            self._descriptors[path] = os.open(self.sysroot + path, os.O_RDONLY | os.O_NONBLOCK)
-        return self._descriptors[path]
+        if path in self._descriptors:
+            return self._descriptors[path]
+        if not stat.S_ISREG(entry.mode):
+            raise OSError(*_NOT_REGULAR.get(stat.S_IFMT(entry.mode), _PIPE_OR_DEVICE), path)
+        if len(self._descriptors) >= self._most_open:
+            os.close(self._descriptors.pop(next(iter(self._descriptors))))
+        descriptor = os.open(self.sysroot + path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        if path in self._opened and os.fstat(descriptor).st_ino != entry.inode:
+            os.close(descriptor)  # what has been read so far was another file's
+            raise OSError(errno.ESTALE, "it was replaced during the scan", path)
+        self._opened.add(path)
+        self._descriptors[path] = descriptor
+        return descriptor
 
 
 def _lstat(path: str) -> Entry | int:
@@ -116,6 +129,8 @@ def _lstat(path: str) -> Entry | int:
         target = os.readlink(path) if stat.S_ISLNK(info.st_mode) else None
     except OSError as error:
         return error.errno or errno.EIO
+    except ValueError:  # a name that no file can have
+        return errno.ENOENT
     return Entry(
         info.st_mode, info.st_size, info.st_dev, info.st_ino, info.st_uid, info.st_gid, target
     )

@@ -13,12 +13,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.core.changes import Change, EditElf, ElfEdit, Link, MoveAside
 from torchdoctor.core.disk import Disk, Entry
 from torchdoctor.core.names import matches
-
-MAX_SYMLINKS = 40  # Linux's limit for one path
-MAX_TEXT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class FileView:
             else:
                 self._planned[change.path] = change
         self._resolved: dict[str, File | int] = {}
-        self._folders: dict[str, _Position] = {}
+        self._folders = {"": _Position("/", self.disk.entry("/"))}
 
     def with_changes(self, changes: Iterable[Change]) -> "FileView":
         return FileView(self.disk, self.cwd, (*self.changes, *changes))
@@ -117,8 +115,13 @@ class FileView:
         """`path` with symlinks resolved, as far as it exists."""
         if found := self.find(path):
             return found.real_path
-        folder, name = os.path.split(os.path.join(self.cwd, path).rstrip("/"))
-        return os.path.normpath(os.path.join(self.real(folder), name)) if name else "/"
+        position, names = self._folders[""], os.path.join(self.cwd, path).split("/")
+        for number, name in enumerate(names):
+            further = self._follow(position, name)
+            if isinstance(further.entry, int):
+                return os.path.normpath(os.path.join(position.real_path, *names[number:]))
+            position = further
+        return position.real_path
 
     def same(self, first: str, second: str) -> bool:
         one, other = self.find(first), self.find(second)
@@ -148,31 +151,43 @@ class FileView:
 
     def glob(self, folder: str, pattern: str) -> Iterator[str]:
         """Existing paths below `folder`, which is literal, that match a relative pattern."""
-        first, _, rest = pattern.partition("/")
-        wild = any(character in first for character in "*?[")
-        for name in [n for n in self.names(folder) if matches(n, first)] if wild else [first]:
-            path = os.path.join(folder, name) if name not in ("", ".") else folder
-            if self.find(path):
-                yield from self.glob(path, rest) if rest else [path]
+        parts = pattern.removesuffix("/").split("/")
+        pending = [(path, 1) for path in self._matching(folder, parts[0])]
+        for _ in range(limits.GLOB_STEPS):  # symlinks can lead a pattern round and round
+            if not pending:
+                return
+            path, depth = pending.pop()
+            if not self.find(path):
+                continue
+            if depth == len(parts):
+                yield path
+            else:
+                pending += ((below, depth + 1) for below in self._matching(path, parts[depth]))
 
     def read(self, path: str, offset: int, length: int) -> bytes:
         found = self.stat(path)
         return self.disk.read(found.real_path, found.entry, offset, length)
 
-    def text(self, path: str) -> str | None:
-        """A text file with its BOM removed and its line ends made `\\n`; None if unreadable."""
+    def text(self, path: str, limit: int = limits.RECORD_BYTES) -> str | None:
+        """The start of a text file, with no BOM and only `\\n` line ends; None if unreadable."""
         try:
-            data = self.read(path, 0, MAX_TEXT_BYTES)
+            data = self.read(path, 0, limit)
         except OSError:
             return None
-        return decode_text(data)
+        return in_locale(decode_text(data))
 
-    def raw_text(self, path: str) -> str:
+    def raw_text(self, path: str, limit: int = limits.RECORD_BYTES) -> str:
         """A file as a C program reads it, with no tidying; empty if unreadable."""
         try:
-            return os.fsdecode(self.read(path, 0, MAX_TEXT_BYTES))
+            return os.fsdecode(self.read(path, 0, limit))
         except OSError:
             return ""
+
+    def _matching(self, folder: str, part: str) -> list[str]:
+        """Last first."""
+        if "*" in part or "?" in part or "[" in part:
+            return [os.path.join(folder, n) for n in self.names(folder)[::-1] if matches(n, part)]
+        return [folder if part in ("", ".") else os.path.join(folder, part)]
 
     def _entry(self, real_path: str) -> Entry | int:
         planned = self._planned.get(real_path)
@@ -188,11 +203,26 @@ class FileView:
     def _walk(self, path: str) -> File | int:
         if not path or "\0" in path:
             return errno.ENOENT
+        if len(path) >= limits.PATH_BYTES:
+            return errno.ENAMETOOLONG
         folder, _, name = os.path.join(self.cwd, path).rpartition("/")
         if folder not in self._folders:
-            self._folders[folder] = self._follow(_Position("/", self.disk.entry("/")), folder)
+            self._folders[folder] = self._reach(folder)
         real_path, entry, _, edit = self._follow(self._folders[folder], name)
         return entry if isinstance(entry, int) else File(real_path, entry, edit)
+
+    def _reach(self, folder: str) -> _Position:
+        """From the nearest folder above it that is known. Real ones on the way become known."""
+        names = []
+        while folder not in self._folders:
+            folder, _, name = folder.rpartition("/")
+            names.append(name)
+        position = self._folders[folder]
+        while names and not isinstance(position.entry, int):
+            position = self._follow(position, names.pop())
+            if not (position.links_followed or isinstance(position.entry, int)):
+                self._folders.setdefault(position.real_path, position)
+        return position
 
     def _follow(self, start: _Position, relative: str) -> _Position:
         current, entry, links_followed, edit = start
@@ -209,7 +239,7 @@ class FileView:
             edit = edit or self._edits.get(current)  # a link's edit is made to a copy of its target
             if not isinstance(entry, int) and entry.link_target is not None:
                 links_followed += 1
-                if links_followed > MAX_SYMLINKS:
+                if links_followed > limits.SYMLINKS:
                     return _Position(current, errno.ELOOP)
                 pending += entry.link_target.split("/")[::-1]
                 current = "/" if entry.link_target.startswith("/") else parent
@@ -234,3 +264,8 @@ def decode_text(data: bytes) -> str:
     else:
         text = data.decode("utf-8-sig", "surrogateescape")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def in_locale(text: str) -> str:
+    """Text that was read as UTF-8, as Python spells a path of the same bytes in this locale."""
+    return text if text.isascii() else os.fsdecode(text.encode("utf-8", "surrogateescape"))

@@ -1,9 +1,43 @@
 """The limits on size and depth. docs/bad-input.md has the largest real value beside each."""
 
+# One ELF file
+PROGRAM_HEADERS = 1 << 11
+DYNAMIC_ENTRIES = 1 << 12
+VERSIONS = 1 << 12  # defined, and as many needed
+STRING_BYTES = 1 << 18  # one search path, or one symbol's name
+LINKAGE_BYTES = 1 << 20  # the names of all of its dependencies, or of its versions
+SYMBOLS = 1 << 20
+IMPORTS = 1 << 16
+IMPORT_BYTES = 8 << 20  # their names
+INDEXED_BYTES = 1 << 28  # all names, where the file's own hash table cannot be used
+NAMESAKES = 255  # in such a file
+RELOCATIONS = 1 << 22  # apart from the leading relative ones
+NOTE_BYTES = 1 << 17
+LOADER_BYTES = 8 << 20  # of a loader or a libc, which are searched for strings
+LOADER_SLASHES = 1 << 14
+
+# What a scan keeps of all its files. Past these it reads again, which is only slower.
+KEPT_SYMBOLS = 1 << 20
+KEPT_STRING_BYTES = 32 << 20
+KEPT_BLOCKS = 16  # for each file
+OPEN_FILES = 128
+
+# ld.so.cache
+CACHE_BYTES = 8 << 20
+CACHE_ENTRIES = 1 << 16
+
+# Paths. The first three are Linux's own.
+PATH_BYTES = 1 << 12
+FILE_NAME_BYTES = 255
+SYMLINKS = 40
+GLOB_STEPS = 1 << 14  # files and folders that one pattern may lead to
+
 # Text files
+TEXT_BYTES = 1 << 20
+RULE_FILE_BYTES = 1 << 18
+RULE_LINE_DOTS = 256  # TOML's dotted keys take time and memory by the square of their depth
 LIST_ENTRIES = 1 << 12  # taken from one list: folders, packages, assignments, devices
 VARIABLE_BYTES = 1 << 17  # Linux starts no program with a longer variable
-PATH_BYTES = 1 << 12  # nor does it open a longer path
 SHELL_BYTES = 1 << 21  # all that the expansions in R's ldpaths or Renviron files add up to
 SHELL_DEPTH = 32
 

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from torchdoctor.core import limits
+
 # auditwheel and LibTorch write libfoo-1a2b3c4d.so.1; torchvision writes libfoo.1a2b3c4d.so.1.
-_HASH = re.compile(r"(?:[-.][0-9a-f]{8})+(?=\.so(\.|$))")
+_HASH = re.compile(r"(?:[-.][0-9a-f]{8}){1,8}(?=\.so(\.|$))")
 _LIBRARY = re.compile(r".+\.so(\.\d[\w.]*)?")
 
 
@@ -24,7 +26,7 @@ def major(name: str) -> str:
 
 
 def looks_like_library(name: str) -> bool:
-    return _LIBRARY.fullmatch(name) is not None
+    return len(name) <= limits.FILE_NAME_BYTES and _LIBRARY.fullmatch(name) is not None
 
 
 def matches(name: str, pattern: str) -> bool:

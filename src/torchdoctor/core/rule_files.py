@@ -6,6 +6,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import decode_text
 
@@ -24,13 +25,20 @@ class RuleFile(NamedTuple):
 
 
 def parse(path: str, data: bytes) -> RuleFile:
+    if len(data) > limits.RULE_FILE_BYTES:
+        raise bad_file(path, f"it is larger than {limits.RULE_FILE_BYTES >> 10} kB")
+    text = decode_text(data)
+    if any(line.count(".") > limits.RULE_LINE_DOTS for line in text.split("\n")):
+        raise bad_file(path, f"it has a line with more than {limits.RULE_LINE_DOTS:,} dots")
     try:
-        values: dict[str, Any] = tomllib.loads(decode_text(data))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise bad_file(path, f"it is not valid TOML: {error}") from error
+        values: dict[str, Any] = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise bad_file(path, f"it is not valid TOML: {str(error)[:200]}") from error
     stated = values.pop("format", FORMAT)
-    if stated != FORMAT or isinstance(stated, bool):
-        problem = f"the key `format` is {stated!r}, and this release reads format {FORMAT}"
+    if type(stated) is not int or stated.bit_length() > 32:
+        raise bad_file(path, f"the key `format` must be a number such as {FORMAT}")
+    if stated != FORMAT:
+        problem = f"the key `format` is {stated}, and this release reads format {FORMAT}"
         raise bad_file(path, problem)
     return RuleFile(path, values)
 

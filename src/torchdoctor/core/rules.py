@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
-from torchdoctor.core import shipped
+from torchdoctor.core import limits, shipped
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import MAX_TEXT_BYTES, FileView
+from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.names import matches, without_hash
 from torchdoctor.core.rule_files import RuleFile, bad_file, build, parse
 from torchdoctor.core.rule_formats import TABLE_PLACES, Library, Rule, Site, Table
@@ -108,7 +108,7 @@ def _own_files(folder: str) -> dict[str, RuleFile]:
         for name in _toml_names(view.names(os.path.join(folder, subfolder))):
             path = os.path.join(folder, subfolder, name)
             try:
-                data = view.read(path, 0, MAX_TEXT_BYTES)
+                data = view.read(path, 0, limits.RULE_FILE_BYTES + 1)
             except OSError as error:
                 raise bad_file(path, f"it cannot be read: {error.strerror}") from error
             files[os.path.join(subfolder, name)] = parse(path, data)

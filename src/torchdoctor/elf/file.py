@@ -8,6 +8,7 @@ from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError, ElfImage
 from torchdoctor.elf.linkage import Linkage, read_linkage
 from torchdoctor.elf.relocations import Relocations
+from torchdoctor.elf.room import Room, Share
 from torchdoctor.elf.symbols import SymbolTable
 from torchdoctor.elf.versions import Versions, read_versions
 
@@ -15,8 +16,10 @@ from torchdoctor.elf.versions import Versions, read_versions
 class ElfFile:
     """Any property raises ElfError if the bytes behind it are damaged."""
 
-    def __init__(self, image: ElfImage) -> None:
+    def __init__(self, image: ElfImage, room: Room | None = None) -> None:
         self.image = image
+        self._room = room or Room()
+        self._symbol_damage: str | None = None  # every lookup would otherwise find it anew
 
     @cached_property
     def linkage(self) -> Linkage:
@@ -32,7 +35,14 @@ class ElfFile:
 
     @cached_property
     def symbols(self) -> SymbolTable:
-        return SymbolTable(self.image, self.versions, self.relocations)
+        if self._symbol_damage is None:
+            share = Share(self._room, partial(vars(self).pop, "symbols", None))
+            try:
+                return SymbolTable(self.image, self.versions, self.relocations, share)
+            except ElfError as error:
+                self._symbol_damage = str(error)
+                share.give_back()
+        raise ElfError(self._symbol_damage)
 
     @property
     def machine(self) -> str:
@@ -59,7 +69,7 @@ class _EditedFile(ElfFile):
     def linkage(self) -> Linkage:
         return self._original.linkage.after(self._edit)
 
-    @cached_property
+    @property
     def symbols(self) -> SymbolTable:
         return self._original.symbols
 
@@ -67,12 +77,15 @@ class _EditedFile(ElfFile):
 class ElfStore:
     """Opens ELF files through a view, and shares one parse among all names of a file."""
 
-    def __init__(self, view: FileView, parsed: dict[object, ElfFile] | None = None) -> None:
+    def __init__(self, view: FileView) -> None:
         self.view = view
-        self._parsed = {} if parsed is None else parsed
+        self._parsed: dict[object, ElfFile] = {}
+        self._room = Room()
 
     def seen_through(self, view: FileView) -> "ElfStore":
-        return ElfStore(view, self._parsed)
+        store = ElfStore(view)
+        store._parsed, store._room = self._parsed, self._room
+        return store
 
     def open(self, path: str) -> ElfFile:
         """Raises OSError if the file cannot be opened. Its content is not judged yet."""
@@ -81,7 +94,7 @@ class ElfStore:
         if key not in self._parsed:
             read = partial(self.view.disk.read, file.real_path, file.entry)
             read(0, 0)
-            self._parsed[key] = ElfFile(ElfImage(read, file.entry.size))
+            self._parsed[key] = ElfFile(ElfImage(read, file.entry.size), self._room)
         return _EditedFile(self._parsed[key], file.edit) if file.edit else self._parsed[key]
 
     def find(self, path: str) -> ElfFile | None:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from torchdoctor.elf.image import ElfError, ElfImage
+from torchdoctor.core import limits
+from torchdoctor.elf.image import ElfError, ElfImage, past_limit
 
 _LONGEST_CHAIN = 64  # linkers aim at two or three symbols to a bucket
 _DIGITS = b"0123456789abcdefghijklmnopqrstuv"
 _LOW_BITS = bytes(_DIGITS[byte & 31] for byte in range(256))
 _HIGH_BITS = bytes(_DIGITS[byte >> 5] for byte in range(256))
+_LOWEST_BIT = b"\0\1" * 128
 _SEED, _SEED_DIGITS = 5381, b"4v2"
 _MOST_DIGITS = 600  # Python can be set to refuse longer numbers
 
@@ -25,6 +27,10 @@ def gnu_hash(name: bytes) -> int:
     return (low + 32 * int(name.translate(_HIGH_BITS) or b"0", 33)) & 0xFFFFFFFF
 
 
+def too_many_symbols() -> ElfError:
+    return past_limit(limits.SYMBOLS, "symbols")
+
+
 class GnuHashTable:
     def __init__(self, image: ElfImage, address: int) -> None:
         layout = image.layout
@@ -33,6 +39,8 @@ class GnuHashTable:
             return image.at(address + start, length, "hash table")
 
         bucket_count, self.first, words, shift = layout.integers("I", table(0, 16))
+        if bucket_count > 2 * limits.SYMBOLS or words > limits.SYMBOLS:
+            raise too_many_symbols()
         buckets_at = 16 + words * layout.bits // 8
         chains_at = buckets_at + 4 * bucket_count
         self._buckets = layout.integers("I", table(buckets_at, 4 * bucket_count))
@@ -43,10 +51,17 @@ class GnuHashTable:
             return
         if not words or words & (words - 1):
             raise ElfError("has a damaged hash table")
-        while not layout.integers("I", table(chains_at + 4 * (last - self.first), 4))[0] & 1:
+        while last < limits.SYMBOLS:
+            if layout.integers("I", table(chains_at + 4 * (last - self.first), 4))[0] & 1:
+                break
             last += 1
+        else:
+            raise too_many_symbols()
         self.end = last + 1
-        self._codes = layout.integers("I", table(chains_at, 4 * (self.end - self.first)))
+        chains = table(chains_at, 4 * (self.end - self.first))
+        self._codes = layout.integers("I", chains)
+        ends = chains[0 if layout.order == "little" else 3 :: 4].translate(_LOWEST_BIT)
+        self.has_long_chain = bytes(_LONGEST_CHAIN) in ends
         self._filter = layout.integers(layout.word, table(16, buckets_at - 16))
         self._filter_shape = layout.bits, words, shift & 31
 
@@ -60,8 +75,8 @@ class GnuHashTable:
             and word >> (code >> shift) % bits & 1
         ]
 
-    def numbers(self, name: bytes) -> list[int] | None:
-        """The symbols with the hash of an admitted name. None if its chain is too long to walk."""
+    def numbers(self, name: bytes) -> list[int]:
+        """The symbols with the hash of an admitted name."""
         code, codes, first = gnu_hash(name), self._codes, self.first
         start = self._buckets[code % len(self._buckets)]
         found: list[int] = []
@@ -72,5 +87,5 @@ class GnuHashTable:
             if stored ^ code < 2:  # the lowest bit marks the end of the chain
                 found.append(number)
             if stored & 1:
-                return found
-        return None
+                break
+        return found

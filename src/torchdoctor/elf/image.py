@@ -5,23 +5,27 @@ Section headers are never read here. A file loads without them, and patchers lea
 
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from sys import byteorder
 from typing import Literal, NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
 
 Read = Callable[[int, int], bytes]  # (offset, length) to at most that many bytes
 
 MAX_TABLE_BYTES = 512 << 20
 MAX_DYNAMIC_BYTES = 16 << 20
-MAX_STRING_BYTES = 1 << 20
 _BLOCK = 4096
 
 
 class ElfError(Exception):
     """The bytes are not a well-formed ELF file. The text completes "the file ..."."""
+
+
+def past_limit(limit: int, what: str) -> ElfError:
+    return ElfError(f"claims more than {limit:,} {what}, which is far beyond any real library")
 
 
 class Header(NamedTuple):
@@ -93,15 +97,14 @@ class Layout:
 _struct = cache(struct.Struct)
 
 
-def positions(values: "array[int]", wanted: int, mask: int = -1) -> list[int]:
+def positions(values: "array[int]", wanted: int, mask: int = -1) -> Iterator[int]:
     """Where a column's masked values equal `wanted`. A search of its lowest bytes comes first."""
     width = values.itemsize
     lowest = values.tobytes()[0 if byteorder == "little" else width - 1 :: width]
-    found, at = [], -1
+    at = -1
     while (at := lowest.find(wanted & 255, at + 1)) >= 0:
         if values[at] & mask == wanted:
-            found.append(at)
-    return found
+            yield at
 
 
 class ElfImage:
@@ -136,6 +139,8 @@ class ElfImage:
         header, size = self.header, self.layout.segment.size
         if header.e_phnum and header.e_phentsize != size:
             raise ElfError("has program headers of the wrong size")
+        if header.e_phnum > limits.PROGRAM_HEADERS:
+            raise past_limit(limits.PROGRAM_HEADERS, "program headers")
         data = self.read(header.e_phoff, header.e_phnum * size, "program headers")
         return tuple(self.layout.unpack_segment(data, at) for at in range(0, len(data), size))
 
@@ -154,12 +159,14 @@ class ElfImage:
         if segment is None or not segment.p_filesz:
             return ()
         record = self.layout.dynamic_entry
-        length = min(segment.p_filesz, MAX_DYNAMIC_BYTES) // record.size * record.size
+        length = min(segment.p_filesz // record.size, limits.DYNAMIC_ENTRIES + 1) * record.size
         entries = []
         for tag, value in record.iter_unpack(self.at(segment.p_vaddr, length, "dynamic section")):
             if tag == c.DT_NULL:
                 break
             entries.append((tag, value))
+        if len(entries) > limits.DYNAMIC_ENTRIES:
+            raise past_limit(limits.DYNAMIC_ENTRIES, "dynamic entries")
         return tuple(entries)
 
     @cached_property
@@ -189,22 +196,25 @@ class ElfImage:
             raise ElfError("was cut short while it was being read")
         return data
 
-    def string(self, index: int) -> bytes:
+    def string(self, index: int, limit: int = limits.STRING_BYTES) -> bytes:
         """One string of the dynamic string table, without reading the whole table."""
         if c.DT_STRTAB not in self.tags:
             raise ElfError("has no string table")
         block, start = divmod(self.offset_of(self.tags[c.DT_STRTAB] + index, "strings"), _BLOCK)
         data = self._block(block)[start:]
-        while (end := data.find(0)) < 0:
+        while (end := data.find(0)) < 0 and len(data) <= limit:
             block += 1
-            more = self._block(block)
-            if not more or len(data) > MAX_STRING_BYTES:
+            if not (more := self._block(block)):
                 raise ElfError("has a string with no end")
             data += more
+        if not 0 <= end <= limit:
+            raise past_limit(limit, "bytes for one name")
         return data[:end]
 
     def _block(self, index: int) -> bytes:
         if index not in self._blocks:
+            if len(self._blocks) >= limits.KEPT_BLOCKS:
+                del self._blocks[next(iter(self._blocks))]
             offset = index * _BLOCK
             self._blocks[index] = self._checked_read(offset, _BLOCK) if offset < self.size else b""
         return self._blocks[index]

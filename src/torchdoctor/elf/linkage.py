@@ -4,9 +4,11 @@ import os
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.core.changes import ElfEdit, SearchPath
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.strings import LinkageNames
 
 DependencyKind = Literal["needed", "filter", "auxiliary"]
 _KINDS: dict[int, DependencyKind] = {
@@ -14,7 +16,6 @@ _KINDS: dict[int, DependencyKind] = {
     c.DT_FILTER: "filter",
     c.DT_AUXILIARY: "auxiliary",
 }
-_PATH_MAX = 4096
 
 
 class Dependency(NamedTuple):
@@ -61,18 +62,16 @@ class Linkage:
 
 
 def read_linkage(image: ElfImage) -> Linkage:
-    tags = image.tags
+    tags, name = image.tags, LinkageNames(image)
 
-    def text(tag: int) -> str | None:
-        return os.fsdecode(image.string(tags[tag])) if tag in tags else None
+    def text(tag: int, limit: int = limits.STRING_BYTES) -> str | None:
+        return name(tags[tag], limit) if tag in tags else None
 
     flags, flags_1 = tags.get(c.DT_FLAGS, 0), tags.get(c.DT_FLAGS_1, 0)
     return Linkage(
-        soname=text(c.DT_SONAME),
+        soname=text(c.DT_SONAME, limits.PATH_BYTES),
         dependencies=tuple(
-            Dependency(os.fsdecode(image.string(value)), _KINDS[tag])
-            for tag, value in image.dynamic
-            if tag in _KINDS
+            Dependency(name(value), _KINDS[tag]) for tag, value in image.dynamic if tag in _KINDS
         ),
         rpath=text(c.DT_RPATH),
         runpath=text(c.DT_RUNPATH),
@@ -88,7 +87,9 @@ def _interpreter(image: ElfImage) -> str | None:
     segment = image.segment(c.PT_INTERP)
     if segment is None or not segment.p_filesz:
         return None
-    data = image.read(segment.p_offset, min(segment.p_filesz, _PATH_MAX), "interpreter's name")
+    data = image.read(
+        segment.p_offset, min(segment.p_filesz, limits.PATH_BYTES), "interpreter's name"
+    )
     return os.fsdecode(data.partition(b"\0")[0])
 
 

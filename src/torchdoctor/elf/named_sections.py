@@ -1,5 +1,6 @@
 """Sections by name, for what only tools read: GPU code and debugging information."""
 
+from torchdoctor.core import limits
 from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.edit.sections import Section, read_sections
 from torchdoctor.elf.image import ElfError, ElfImage
@@ -19,7 +20,8 @@ def named_sections(image: ElfImage) -> dict[str, Section]:
         index = sections[0].sh_link
     if index >= len(sections):
         raise ElfError("has no section headers")
-    names = image.read(sections[index].sh_offset, sections[index].sh_size, "section names")
+    length = min(sections[index].sh_size, limits.LINKAGE_BYTES)
+    names = image.read(sections[index].sh_offset, length, "section names")
     return {
         names[s.sh_name : s.sh_name + _LONGEST_NAME].partition(b"\0")[0].decode("latin-1"): s
         for s in sections

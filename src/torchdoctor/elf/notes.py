@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfImage
-
-_MAX_NOTE_BYTES = 1 << 16
+from torchdoctor.elf.image import ElfError, ElfImage
 
 
 def minimum_kernel(image: ElfImage) -> tuple[int, ...] | None:
@@ -34,12 +33,17 @@ def align_up(value: int, alignment: int) -> int:
 
 
 def _gnu_notes(image: ElfImage, wanted_type: int) -> Iterator[bytes]:
-    record = image.layout.record("III")
+    record, room = image.layout.record("III"), limits.NOTE_BYTES
     for segment in image.segments:
         is_note = segment.p_type in (c.PT_NOTE, c.PT_GNU_PROPERTY)
         if not is_note or segment.p_offset + segment.p_filesz > image.size:
             continue
-        data = image.read(segment.p_offset, min(segment.p_filesz, _MAX_NOTE_BYTES), "notes")
+        length = min(segment.p_filesz, room // 2)  # a large one leaves room for those after it
+        try:
+            data = image.read(segment.p_offset, length, "notes")
+        except ElfError:  # it was cut meanwhile, which whatever reads it next will say
+            return
+        room -= length
         alignment, at = 8 if segment.p_align == 8 else 4, 0
         while at + record.size <= len(data):
             name_size, size, note_type = record.unpack_from(data, at)

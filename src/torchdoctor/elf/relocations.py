@@ -5,8 +5,9 @@ from array import array
 from collections.abc import Iterator
 from functools import cached_property
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfImage, positions
+from torchdoctor.elf.image import ElfImage, past_limit, positions
 
 
 class Use(enum.Enum):
@@ -22,46 +23,65 @@ _USES = {
     c.EM_386: {7: Use.CALL, 5: Use.COPY, 14: Use.STATIC_TLS, 41: Use.TLS_DESCRIPTOR},
     c.EM_AARCH64: {1026: Use.CALL, 1024: Use.COPY, 1030: Use.STATIC_TLS, 1031: Use.TLS_DESCRIPTOR},
 }
+_BITS = {use: 1 << number for number, use in enumerate(Use)}
+_CHUNK = 1 << 16  # relocations
 
 
 class Relocations:
+    """The tables are read in pieces, and only what they say of symbols is kept."""
+
     def __init__(self, image: ElfImage) -> None:
         self._image = image
         self._shift = 32 if image.layout.bits == 64 else 8
         self._types = _USES.get(image.header.e_machine, {})
 
     def uses(self, symbol_index: int) -> set[Use]:
-        return self._by_symbol.get(symbol_index, set())
+        bits = self._by_symbol[symbol_index] if symbol_index < len(self._by_symbol) else 0
+        return {use for use, bit in _BITS.items() if bits & bit}
 
     def symbols(self, use: Use) -> list[int]:
-        """Indexes of the symbols used in one way, other than DATA. 0 is the file itself."""
-        infos, mask = self._infos, (1 << self._shift) - 1
-        kinds = (number for number, kind in self._types.items() if kind is use)
-        used = (infos[at] >> self._shift for kind in kinds for at in positions(infos, kind, mask))
-        return list(dict.fromkeys(used))
+        """Indexes of the symbols used in a way other than DATA and CALL. 0 is the file itself."""
+        return list(self._by_rare_use.get(use, ()))
 
     @property
     def highest_symbol(self) -> int:
-        return max(self._infos, default=0) >> self._shift
+        return max((max(infos, default=0) for infos in self._infos()), default=0) >> self._shift
 
     @cached_property
-    def _by_symbol(self) -> dict[int, set[Use]]:
+    def _by_symbol(self) -> bytes:
+        """The bits of each symbol's uses."""
+        mask, uses = (1 << self._shift) - 1, bytearray(limits.SYMBOLS)
+        bits = {kind: _BITS[use] for kind, use in self._types.items()} | {0: 0}  # 0 does nothing
+        for infos in self._infos():
+            for info in set(infos):
+                if (number := info >> self._shift) < limits.SYMBOLS:
+                    uses[number] |= bits.get(info & mask, _BITS[Use.DATA])
+        return bytes(uses).rstrip(b"\0")
+
+    @cached_property
+    def _by_rare_use(self) -> dict[Use, dict[int, None]]:
         mask = (1 << self._shift) - 1
-        uses: dict[int, set[Use]] = {}
-        for info in set(self._infos):
-            if kind := info & mask:  # type 0 does nothing
-                uses.setdefault(info >> self._shift, set()).add(self._types.get(kind, Use.DATA))
-        return uses
+        rare = {kind: use for kind, use in self._types.items() if use is not Use.CALL}
+        found: dict[Use, dict[int, None]] = {use: {} for use in rare.values()}
+        for infos in self._infos():
+            for kind, use in rare.items():
+                for at in positions(infos, kind, mask):
+                    found[use][infos[at] >> self._shift] = None
+                if len(found[use]) > limits.IMPORTS:
+                    raise past_limit(limits.IMPORTS, "copied or thread-local variables")
+        return found
 
-    @cached_property
-    def _infos(self) -> "array[int]":
+    def _infos(self) -> Iterator["array[int]"]:
         """The r_info values, in file order."""
-        layout = self._image.layout
-        infos, width = array(layout.word), layout.bits // 8
-        for address, length, words in self._tables():
-            data = self._image.at(address, length, "relocations")
-            infos += layout.column(layout.word, data, width, words * width)
-        return infos
+        image, layout = self._image, self._image.layout
+        width, tables = layout.bits // 8, list(self._tables())
+        if sum(length // (words * width) for _, length, words in tables) > limits.RELOCATIONS:
+            raise past_limit(limits.RELOCATIONS, "relocations")
+        for address, length, words in tables:
+            step = _CHUNK * words * width
+            for at in range(0, length, step):
+                data = image.at(address + at, min(step, length - at), "relocations")
+                yield layout.column(layout.word, data, width, words * width)
 
     def _tables(self) -> Iterator[tuple[int, int, int]]:
         tags = self._image.tags

@@ -1,6 +1,7 @@
 """libstdc++ has two kinds of std::string, and a function's mangled name says which it takes."""
 
 import re
+from collections.abc import Iterator
 
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.image import ElfError
@@ -16,10 +17,12 @@ def uses_new_string(mangled: bytes) -> bool:
 
 def string_abi(elf: ElfFile, prefix: bytes) -> bool | None:
     """Whether a file's functions that start with `prefix` use the new string, if they tell."""
-    names = _exports(elf, prefix)
-    if any(map(uses_new_string, names)):
-        return True
-    return False if any(_OLD_STRING in name for name in names) else None
+    has_old_string = False
+    for name in _exports(elf, prefix):
+        if uses_new_string(name):
+            return True
+        has_old_string = has_old_string or _OLD_STRING in name
+    return False if has_old_string else None
 
 
 def has_other_string_abi(elf: ElfFile, mangled: bytes) -> bool:
@@ -33,11 +36,11 @@ def has_other_string_abi(elf: ElfFile, mangled: bytes) -> bool:
     return False
 
 
-def _exports(elf: ElfFile, prefix: bytes) -> list[bytes]:
+def _exports(elf: ElfFile, prefix: bytes) -> Iterator[bytes]:
     try:
-        return [name for name in elf.symbols.hashed_names if name.startswith(prefix)]
+        yield from elf.symbols.hashed_names(prefix)
     except ElfError:
-        return []
+        return
 
 
 def _qualified_name(mangled: bytes) -> bytes:

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.gnu_hash import GnuHashTable
-from torchdoctor.elf.image import ElfError, ElfImage, positions
+from torchdoctor.elf.gnu_hash import GnuHashTable, too_many_symbols
+from torchdoctor.elf.image import ElfError, ElfImage, past_limit, positions
+from torchdoctor.elf.name_index import NameIndex
 from torchdoctor.elf.relocations import Relocations
+from torchdoctor.elf.room import Share
+from torchdoctor.elf.strings import StringsOnDisk
 from torchdoctor.elf.versions import Version, Versions
 
 _PLAIN_INFOS = frozenset(
@@ -42,13 +47,19 @@ class Imports(NamedTuple):
 
 
 class SymbolTable:
-    """Only making one can raise ElfError, or asking for a number that it does not have."""
+    """Making one can raise ElfError, and so can reading an entry or a name. A lookup cannot."""
 
-    def __init__(self, image: ElfImage, versions: Versions, relocations: Relocations) -> None:
+    def __init__(
+        self, image: ElfImage, versions: Versions, relocations: Relocations, share: Share
+    ) -> None:
         tags, layout = image.tags, image.layout
+        self._image = image
         self._versions = versions.by_slot
         self.has_hash_table = c.DT_GNU_HASH in tags or c.DT_HASH in tags
-        self._index, self._first_hashed, count = _extent(image, relocations)
+        hash_table, self._first_hashed, count = _extent(image, relocations)
+        if count > limits.SYMBOLS:
+            raise too_many_symbols()
+        share.take_symbols(count)
 
         # One column for each field.
         wide = layout.bits == 64
@@ -58,6 +69,7 @@ class SymbolTable:
         self._values = layout.column(layout.word, table, 8 if wide else 4, size)
         self._infos, self._others = table[info_at::size], table[info_at + 1 :: size]
         self._sections = layout.column("H", table, info_at + 2, size)
+        del table
 
         # The loader ignores DT_VERSYM in a file that neither defines nor needs a version.
         self.is_versioned = c.DT_VERSYM in tags and bool(versions.defined or versions.needed)
@@ -69,7 +81,19 @@ class SymbolTable:
         # The loader never reads DT_STRSZ, so a file may be good although that is wrong.
         last = max(self._starts, default=None)
         length = 0 if last is None else last + len(image.string(last)) + 1
-        self._strings = image.at(tags.get(c.DT_STRTAB, 0), length, "strings")
+        self._strings: bytes | StringsOnDisk = (
+            image.at(tags.get(c.DT_STRTAB, 0), length, "strings")
+            if share.take_strings(length)
+            else StringsOnDisk(image)
+        )
+        self._undefined_numbers = self._find_undefined()
+        self.imports = self._group_imports()
+        self._index: GnuHashTable | NameIndex
+        if hash_table and not hash_table.has_long_chain:
+            self._index = hash_table
+        else:
+            names = self._names(range(self._first_hashed, count), limits.INDEXED_BYTES)
+            self._index = NameIndex(names, self._first_hashed, count)
         self._plain_exports: dict[frozenset[int], set[bytes]] = {}
 
     def __len__(self) -> int:
@@ -87,41 +111,29 @@ class SymbolTable:
     def undefined(self) -> list[Symbol]:
         return [self[number] for number in self._undefined_numbers]
 
-    @cached_property
-    def imports(self) -> list[Imports]:
-        by_slot: dict[int, list[int]] = {}
-        for number in self._undefined_numbers:
-            by_slot.setdefault(self._versyms[number] & 0x7FFF, []).append(number)
-        return [
-            Imports(self._versions.get(slot), numbers, self._names(numbers))
-            for slot, numbers in by_slot.items()
-        ]
-
     @property
     def imports_tls(self) -> bool:
         return any(self._infos[number] & 15 == c.STT_TLS for number in self._undefined_numbers)
 
-    @cached_property
-    def hashed_names(self) -> list[bytes]:
+    def hashed_names(self, prefix: bytes = b"") -> Iterator[bytes]:
         """The names that a lookup can reach, defined or not."""
-        return self._names(range(self._first_hashed, len(self)))
+        numbers = self._starting_with(prefix, range(self._first_hashed, len(self)))
+        return self._names(numbers, limits.INDEXED_BYTES)
 
     def hashed(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
         """Each of the names that a lookup reaches, with its entries: one for each version."""
         index, starts, is_at = self._index, self._starts, self._strings.startswith
-        for name in index.admitted(names) if index else names:
-            numbers = index.numbers(name) if index else None
-            if numbers is None:
-                numbers = self._by_name.get(name)
-            elif len(numbers) != 1 or not is_at(name + b"\0", starts[numbers[0]]):
+        for name in index.admitted(names):
+            numbers = index.numbers(name)
+            if len(numbers) != 1 or not is_at(name + b"\0", starts[numbers[0]]):
                 numbers = [n for n in numbers if is_at(name + b"\0", starts[n])]
             if numbers:
                 yield name, numbers
 
     def named(self, name: bytes) -> list[Symbol]:
-        unhashed = enumerate(self._names(range(self._first_hashed)))
-        numbers = [number for number, other in unhashed if other == name]
-        return [self[n] for n in numbers + dict(self.hashed([name])).get(name, [])]
+        unhashed = self._starting_with(name + b"\0", range(self._first_hashed))
+        numbers = [*islice(unhashed, limits.NAMESAKES), *dict(self.hashed([name])).get(name, [])]
+        return [self[number] for number in numbers]
 
     def without_plain_exports(self, names: set[bytes], versyms: frozenset[int]) -> set[bytes]:
         """Drops each name whose entries are ordinary definitions, up to one with such a versym."""
@@ -138,22 +150,39 @@ class SymbolTable:
                     break
         return names - known
 
-    def _names(self, numbers: Iterable[int]) -> list[bytes]:
-        strings, end_of = self._strings, self._strings.find
-        return [strings[at : end_of(0, at)] for at in map(self._starts.__getitem__, numbers)]
+    def _starting_with(self, prefix: bytes, numbers: range) -> Iterator[int]:
+        starts, is_at = self._starts, self._strings.startswith
+        return (number for number in numbers if is_at(prefix, starts[number]))
 
-    @cached_property
-    def _undefined_numbers(self) -> list[int]:
+    def _names(self, numbers: Iterable[int], limit: int = limits.IMPORT_BYTES) -> Iterator[bytes]:
+        strings, total = self._strings, 0
+        for at in map(self._starts.__getitem__, numbers):
+            if isinstance(strings, bytes):
+                name = strings[at : strings.find(0, at)]
+            else:
+                name = self._image.string(at)
+            if (total := total + len(name)) > limit:
+                raise past_limit(limit, "bytes for the names of its symbols")
+            yield name
+
+    def _find_undefined(self) -> list[int]:
         infos = self._infos
-        numbers = positions(self._sections, c.SHN_UNDEF)
-        return [number for number in numbers if number and infos[number] >> 4 != c.STB_LOCAL]
+        undefined = positions(self._sections, c.SHN_UNDEF)
+        wanted = (number for number in undefined if number and infos[number] >> 4 != c.STB_LOCAL)
+        numbers = list(islice(wanted, limits.IMPORTS + 1))
+        if len(numbers) > limits.IMPORTS:
+            raise past_limit(limits.IMPORTS, "undefined symbols")
+        return numbers
 
-    @cached_property
-    def _by_name(self) -> dict[bytes, list[int]]:
-        by_name: dict[bytes, list[int]] = {}
-        for number, name in enumerate(self.hashed_names, self._first_hashed):
-            by_name.setdefault(name, []).append(number)
-        return by_name
+    def _group_imports(self) -> list[Imports]:
+        by_slot: dict[int, Imports] = {}
+        numbers = self._undefined_numbers
+        for number, name in zip(numbers, self._names(numbers), strict=True):
+            if (slot := self._versyms[number] & 0x7FFF) not in by_slot:
+                by_slot[slot] = Imports(self._versions.get(slot), [], [])
+            by_slot[slot].numbers.append(number)
+            by_slot[slot].names.append(name)
+        return list(by_slot.values())
 
 
 def _extent(image: ElfImage, relocations: Relocations) -> tuple[GnuHashTable | None, int, int]:

@@ -1,15 +1,14 @@
 """The symbol versions that a file defines and needs."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfError, ElfImage
-
-_MAX_VERSIONS = 0x8000  # an index has 15 bits
+from torchdoctor.elf.image import ElfImage, past_limit
+from torchdoctor.elf.strings import LinkageNames
 
 
 class Version(NamedTuple):
@@ -52,27 +51,27 @@ class Versions:
 
 
 def read_versions(image: ElfImage) -> Versions:
-    return Versions(tuple(_defined(image)), tuple(_needed(image)))
+    name = LinkageNames(image)
+    return Versions(tuple(_defined(image, name)), tuple(_needed(image, name)))
 
 
-def _defined(image: ElfImage) -> Iterator[Version]:
+def _defined(image: ElfImage, name: LinkageNames) -> Iterator[Version]:
     for address, fields in _chain(image, image.tags.get(c.DT_VERDEF), "HHHHIII"):
         _, vd_flags, vd_ndx, _, vd_hash, vd_aux, _ = fields
         (vda_name,) = image.layout.record("I").unpack(image.at(address + vd_aux, 4, "versions"))
-        yield Version(os.fsdecode(image.string(vda_name)), vd_hash, vd_ndx & 0x7FFF, vd_flags)
+        yield Version(name(vda_name), vd_hash, vd_ndx & 0x7FFF, vd_flags)
 
 
-def _needed(image: ElfImage) -> Iterator[Version]:
+def _needed(image: ElfImage, name: LinkageNames) -> Iterator[Version]:
     count = 0
     for address, (_, _, vn_file, vn_aux, _) in _chain(image, image.tags.get(c.DT_VERNEED), "HHIII"):
-        file = os.fsdecode(image.string(vn_file))
-        for _, (vna_hash, flags, other, name, _) in _chain(image, address + vn_aux, "IHHII"):
+        file = name(vn_file)
+        for _, (vna_hash, flags, other, vna_name, _) in _chain(image, address + vn_aux, "IHHII"):
             count += 1
-            if count > _MAX_VERSIONS:
-                raise ElfError("needs more versions than the format allows")
+            if count > limits.VERSIONS:
+                raise past_limit(limits.VERSIONS, "versions")
             hidden = bool(other & c.VERSYM_HIDDEN)
-            text = os.fsdecode(image.string(name))
-            yield Version(text, vna_hash, other & 0x7FFF, flags, file, hidden)
+            yield Version(name(vna_name), vna_hash, other & 0x7FFF, flags, file, hidden)
 
 
 def _chain(
@@ -82,10 +81,10 @@ def _chain(
     if address is None:
         return
     record = image.layout.record(fields)
-    for _ in range(_MAX_VERSIONS):
+    for _ in range(limits.VERSIONS):
         values = record.unpack(image.at(address, record.size, "versions"))
         yield address, values
         if not values[-1]:
             return
         address += values[-1]
-    raise ElfError("has a version list with no end")
+    raise past_limit(limits.VERSIONS, "versions")

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.node.slurm import compress_hosts, expand_hosts, gpus_by_node
 
@@ -45,9 +46,11 @@ class Reply:
     @property
     def message(self) -> bytes | None:
         try:
-            return zlib.decompress(base64.b64decode("".join(self.pieces)))
+            unpacker = zlib.decompressobj()
+            message = unpacker.decompress(base64.b64decode("".join(self.pieces)), limits.JSON_BYTES)
         except (ValueError, zlib.error):
             return None
+        return message if unpacker.eof else None
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ def replies_in(output: str) -> dict[str, Reply]:
             by_node[text] = reply
         elif kind == "data":
             reply.pieces.append(text)
-        elif kind == "exit" and text.isdecimal():
+        elif kind == "exit" and re.fullmatch("[0-9]{1,3}", text):
             reply.status = int(text)
         elif text.strip():
             reply.last_line = text.strip()

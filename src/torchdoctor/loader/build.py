@@ -7,14 +7,17 @@ feature has one.
 import os
 import re
 from dataclasses import dataclass
+from itertools import islice
 
+from torchdoctor.core import limits
 from torchdoctor.elf.file import ElfFile, ElfStore
-from torchdoctor.elf.image import ElfError
+from torchdoctor.elf.image import ElfError, past_limit
 
-_PATH = rb"/[^\x00-\x1f/][^\x00-\x1f\x7f]*"
+_PATH = rb"/[^\x00-\x1f/][^\x00-\x1f\x7f]{0,1024}"
 _FOLDER_RUN = re.compile(rb"(?:%s/\0)+" % _PATH)
-_LIB_TOKEN = re.compile(rb"ORIGIN\0+PLATFORM\0+LIB\0+(lib[\w./-]*)\0")
-_RELEASE = re.compile(rb"release version (\d+)\.(\d+)")
+_LIB_TOKEN = re.compile(rb"ORIGIN\0+PLATFORM\0+LIB\0+(lib[\w./-]{0,64})\0")
+_RELEASE = re.compile(rb"release version (\d{1,4})\.(\d{1,4})")
+_MOST_COPIES = 8  # of one string
 _NEWEST_RELEASE = (2, 42)
 
 
@@ -92,7 +95,9 @@ class LoaderBuild:
 def read_build(store: ElfStore, path: str) -> LoaderBuild:
     """Raises OSError or ElfError if there is no readable loader at `path`."""
     elf = store.open(path)
-    data = _mapped_bytes(elf)
+    data, _ = _mapped_bytes(elf), elf.linkage
+    if data.count(b"/") > limits.LOADER_SLASHES:  # a search for a path starts at each
+        raise past_limit(limits.LOADER_SLASHES, "slashes in a loader")
     folders = _default_folders(data)
     token = _LIB_TOKEN.search(data)
     return LoaderBuild(
@@ -136,6 +141,8 @@ def _stated_release(data: bytes) -> tuple[int, int] | None:
 
 def _mapped_bytes(elf: ElfFile) -> bytes:
     image = elf.image
+    if sum(load.p_filesz for load in image.loads) > limits.LOADER_BYTES:
+        raise past_limit(limits.LOADER_BYTES, "bytes for a part of glibc")
     return b"\0".join(image.read(load.p_offset, load.p_filesz, "segments") for load in image.loads)
 
 
@@ -148,8 +155,8 @@ def _default_folders(data: bytes) -> tuple[str, ...]:
 
 def _file_named(ending: bytes, data: bytes) -> str | None:
     paths = []
-    for match in re.finditer(re.escape(ending) + b"\0", data):
-        text = data[data.rfind(0, 0, match.start()) + 1 : match.end() - 1]
+    for match in islice(re.finditer(re.escape(ending) + b"\0", data), _MOST_COPIES):
+        text = data[max(0, match.end() - limits.PATH_BYTES) : match.end() - 1].rpartition(b"\0")[2]
         if path := re.search(_PATH + b"$", text):
             paths.append(_text(path.group()))
     return min(paths, key=len, default=None)

@@ -6,14 +6,13 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.elf.image import Layout
 from torchdoctor.elf.notes import align_up
 from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.loader.hwcaps import Capabilities
 
-MAX_CACHE_BYTES = 64 << 20
-_PATH_MAX = 4096
 _OLD_MAGIC, _NEW_MAGIC = b"ld.so-1.7.0", b"glibc-ld.so.cache1.1"
 _EXTENSION_MAGIC, _HWCAPS_TAG = 0xEAA42174, 1
 _ENTRY_FLAGS = {
@@ -44,13 +43,13 @@ class LoaderCache:
         self._data = b""
         self._strings = 0
         self._entries: dict[bytes, list[_Entry]] = {}
-        self._level_names: list[bytes] = []
+        self._level_names: list[int] = []  # where they are
         try:
-            self._data = view.read(build.cache_file or "", 0, MAX_CACHE_BYTES)
+            self._data = view.read(build.cache_file or "", 0, limits.CACHE_BYTES)
             wanted = _ENTRY_FLAGS.get(build.machine, _PLAIN_ELF_FLAGS)
             for flags, name, path, kernel, hwcap in self._table():
                 if flags in wanted and self._strings + max(name, path) < len(self._data):
-                    key = _key(self._string(name))
+                    key = _key(self._string(name, limits.FILE_NAME_BYTES + 1))
                     self._entries.setdefault(key, []).append(_Entry(path, kernel, hwcap))
         except (OSError, struct.error):
             self._entries = {}
@@ -74,7 +73,7 @@ class LoaderCache:
         index, level = entry.hwcap & 0xFFFFFFFF, (entry.hwcap >> 32 & 0x3FF) + 1
         if index >= len(self._level_names) or level > max(cpu.x86_level, 1):
             return None
-        name = os.fsdecode(self._level_names[index])
+        name = os.fsdecode(self._string(self._level_names[index]))
         return cpu.levels.index(name) if name in cpu.levels else None
 
     def _legacy_mask(self, cpu: Capabilities) -> int:
@@ -102,31 +101,31 @@ class LoaderCache:
 
     def _read_extension(self, offset: int) -> None:
         try:
-            if offset and self._word(offset) == _EXTENSION_MAGIC:
-                for tag, _, start, size in self._records(
-                    "IIII", offset + 8, self._word(offset + 4)
-                ):
-                    if tag == _HWCAPS_TAG:
-                        names = self._records("I", start, size // 4)
-                        # The loader counts these from the start of the file and ldconfig from
-                        # the new header, so a combined cache's levels never match.
-                        self._level_names = [self._string(n - self._strings) for (n,) in names]
+            if not offset or self._word(offset) != _EXTENSION_MAGIC:
+                return
+            parts = self._records("IIII", offset + 8, self._word(offset + 4))
+            places = [(start, size) for tag, _, start, size in parts if tag == _HWCAPS_TAG]
+            for start, size in places[-1:]:
+                # The loader counts these from the start of the file and ldconfig from the new
+                # header, so a combined cache's levels never match.
+                names = self._records("I", start, size // 4)
+                self._level_names = [at - self._strings for (at,) in names]
         except struct.error:  # the plain entries are still good
             self._level_names = []
 
     def _records(self, fields: str, offset: int, count: int) -> Iterator[tuple[int, ...]]:
         record = self._layout.record(fields)
-        if offset + count * record.size > len(self._data):
-            raise struct.error("a table runs past the end of the cache")
+        if count > limits.CACHE_ENTRIES or offset + count * record.size > len(self._data):
+            raise struct.error("a table is too long")
         return record.iter_unpack(self._data[offset : offset + count * record.size])
 
     def _word(self, offset: int) -> int:
         return int(self._layout.record("I").unpack_from(self._data, offset)[0])
 
-    def _string(self, offset: int) -> bytes:
+    def _string(self, offset: int, limit: int = limits.PATH_BYTES) -> bytes:
         start = self._strings + offset
-        end = self._data.find(0, start, start + _PATH_MAX)
-        return self._data[start : end if end >= 0 else start + _PATH_MAX]
+        end = self._data.find(0, start, start + limit)
+        return self._data[start : end if end >= 0 else start + limit]
 
 
 def _key(name: bytes) -> bytes:

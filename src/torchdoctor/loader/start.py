@@ -41,11 +41,8 @@ class NotModelled:
 def start(system: System, path: str, env: Mapping[str, str]) -> Process | NotModelled | Fault:
     """A library is started as `ldd` starts it, by the system's loader, with every symbol bound."""
     store, view = system.store, system.store.view
-    try:
-        elf = store.open(path)
-        is_program = elf.is_program
-    except (OSError, ElfError):
-        elf, is_program = None, False
+    elf = store.find(path)
+    is_program = elf is not None and elf.is_program
     if elf and is_program and elf.linkage.interpreter is None:
         return NotModelled("it is statically linked")
     loader_path = elf.linkage.interpreter if elf and is_program else None

@@ -46,12 +46,13 @@ def bindings(process: Process, loads: list[Load], name: str) -> list[Binding]:
     result = []
     for requester in (r for load in loads for r in dependencies_first(list(load.objects))):
         for reference in _entries(requester, wanted):
-            uses = requester.elf.relocations.uses(reference.number)
+            uses = _uses(requester, reference)
             if not uses:
                 continue
             scope = [m for m in scope_of(requester) if m is not requester or Use.COPY not in uses]
             provider = _provider(process, requester, reference, scope)
-            if provider and definitions(provider, wanted)[0].binding == c.STB_GNU_UNIQUE:
+            first = definitions(provider, wanted)[:1] if provider else []
+            if any(symbol.binding == c.STB_GNU_UNIQUE for symbol in first):
                 provider = unique = unique or provider
             others = [loaded for loaded in definers if loaded is not provider]
             losers = tuple((other, _why_lost(other, reference, scope)) for other in others)
@@ -69,6 +70,13 @@ def _entries(loaded: LoadedObject, name: bytes) -> list[Symbol]:
         return loaded.elf.symbols.named(name)
     except ElfError:
         return []
+
+
+def _uses(requester: LoadedObject, reference: Symbol) -> set[Use]:
+    try:
+        return requester.elf.relocations.uses(reference.number)
+    except ElfError:
+        return set()
 
 
 def _provider(

@@ -3,11 +3,11 @@
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import decode_text
+from torchdoctor.core.filesystem import decode_text, in_locale
 
 SCHEMA = 1
 _HOW = "Save one with `torchdoctor scan --format json` or `torchdoctor node --format json`."
@@ -70,7 +70,7 @@ class Record:
             raise self.bad(key, "is longer than any path or variable can be")
         if isinstance(value, str) and not _is_system_text(value):
             raise self.bad(key, "holds a character that no path or variable can")
-        return value
+        return cast(_T, in_locale(value)) if isinstance(value, str) else value
 
 
 def read_document(path: str) -> Record:
