@@ -7,6 +7,7 @@ VERSIONS = 1 << 12  # defined, and as many needed
 STRING_BYTES = 1 << 18  # one search path, or one symbol's name
 LINKAGE_BYTES = 1 << 20  # the names of all of its dependencies, or of its versions
 SYMBOLS = 1 << 20
+HASH_CHAIN = 1 << 16
 IMPORTS = 1 << 16
 IMPORT_BYTES = 8 << 20  # their names
 INDEXED_BYTES = 1 << 28  # all names, where the file's own hash table cannot be used

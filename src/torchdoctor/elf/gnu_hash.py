@@ -51,13 +51,14 @@ class GnuHashTable:
             return
         if not words or words & (words - 1):
             raise ElfError("has a damaged hash table")
-        while last < limits.SYMBOLS:
-            if layout.integers("I", table(chains_at + 4 * (last - self.first), 4))[0] & 1:
+        for number in range(last, last + limits.HASH_CHAIN):
+            if layout.integers("I", table(chains_at + 4 * (number - self.first), 4))[0] & 1:
                 break
-            last += 1
         else:
+            raise past_limit(limits.HASH_CHAIN, "symbols in one hash chain")
+        self.end = number + 1
+        if self.end > limits.SYMBOLS:
             raise too_many_symbols()
-        self.end = last + 1
         chains = table(chains_at, 4 * (self.end - self.first))
         self._codes = layout.integers("I", chains)
         ends = chains[0 if layout.order == "little" else 3 :: 4].translate(_LOWEST_BIT)
