@@ -25,6 +25,7 @@ from torchdoctor.report.markdown.masking import Mask, mask_for
             "et al /usr/local/alpha /x/def-al/al.1",
             "et al /usr/local/alpha /x/def-$USER/$USER.1",
         ),
+        ("al", "/project/def-al", "/project/def-$USER"),
         ("ld", "/lib64/ld-linux.so.2 /scratch/ld", "/lib64/ld-linux.so.2 /scratch/$USER"),
         ("torch", "torch in /scratch/torch/R/torch", "torch in /scratch/$USER/R/torch"),
         ("lib", "/home/lib/lib/libc10.so /usr/lib", "$HOME/lib/libc10.so /usr/lib"),

@@ -106,5 +106,5 @@ def _name_pattern(name: str) -> str:
         return rf"{_ABOVE_USERS}{exact}(?![^\W_])"
     if len(name) < 4 or name.lower() in _WORDS:
         is_no_library = r"(?![^/\s]*\.so\b)"
-        return rf"(?<=/){exact}(?![^\W_]){is_no_library}|(?<=[-_.]){exact}(?=/)"
+        return rf"(?<=/){exact}(?![^\W_]){is_no_library}|(?<=[-_.]){exact}(?=/|$)"
     return rf"(?<![^\W\d_])(?i:{exact}){end}"
