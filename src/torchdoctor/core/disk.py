@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 
+DELETED_FOLDER = "/(a working folder that has been deleted)"  # so that no relative path is found
 # Opening a FIFO would hang, and a device may act, so none of these is opened.
 _NOT_REGULAR = {
     stat.S_IFDIR: (errno.EISDIR, "it is a folder"),
@@ -48,8 +49,8 @@ class Disk:
     def working_folder(self) -> str:
         try:
             return self.inside(os.getcwd()) or "/"
-        except OSError:  # it has been deleted
-            return "/"
+        except OSError:
+            return DELETED_FOLDER
 
     def inside(self, host_path: str) -> str | None:
         """How a path of this machine is spelled inside the sysroot, if it lies there."""

@@ -168,7 +168,7 @@ class FileView:
         found = self.stat(path)
         return self.disk.read(found.real_path, found.entry, offset, length)
 
-    def text(self, path: str, limit: int = limits.RECORD_BYTES) -> str | None:
+    def text(self, path: str, limit: int = limits.TEXT_BYTES) -> str | None:
         """The start of a text file, with no BOM and only `\\n` line ends; None if unreadable."""
         try:
             data = self.read(path, 0, limit)
@@ -176,7 +176,7 @@ class FileView:
             return None
         return in_locale(decode_text(data))
 
-    def raw_text(self, path: str, limit: int = limits.RECORD_BYTES) -> str:
+    def raw_text(self, path: str, limit: int = limits.TEXT_BYTES) -> str:
         """A file as a C program reads it, with no tidying; empty if unreadable."""
         try:
             return os.fsdecode(self.read(path, 0, limit))

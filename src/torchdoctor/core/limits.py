@@ -8,11 +8,14 @@ STRING_BYTES = 1 << 18  # one search path, or one symbol's name
 LINKAGE_BYTES = 1 << 20  # the names of all of its dependencies, or of its versions
 SYMBOLS = 1 << 20
 HASH_CHAIN = 1 << 16
-IMPORTS = 1 << 16
-IMPORT_BYTES = 8 << 20  # their names
+IMPORTS = 1 << 18
+IMPORT_BYTES = 16 << 20  # their names
 INDEXED_BYTES = 1 << 28  # all names, where the file's own hash table cannot be used
 NAMESAKES = 255  # in such a file
 RELOCATIONS = 1 << 22  # apart from the leading relative ones
+SPECIAL_VARIABLES = 1 << 14  # copied into a program, or in static TLS
+UNBOUND_SYMBOLS = 1 << 13  # that are reported, of each severity
+ATTEMPTS = 100_000  # paths tried for its dependencies; a long path counts as several
 NOTE_BYTES = 1 << 17
 LOADER_BYTES = 8 << 20  # of a loader or a libc, which are searched for strings
 LOADER_SLASHES = 1 << 14
@@ -35,6 +38,7 @@ GLOB_STEPS = 1 << 14  # files and folders that one pattern may lead to
 
 # Text files
 TEXT_BYTES = 1 << 20
+REQUIREMENT_BYTES = 1000
 RULE_FILE_BYTES = 1 << 18
 RULE_LINE_DOTS = 256  # TOML's dotted keys take time and memory by the square of their depth
 LIST_ENTRIES = 1 << 12  # taken from one list: folders, packages, assignments, devices

@@ -93,7 +93,7 @@ class _Walk:
         self._reads_left -= 1
         if self._reads_left < 0:
             raise ElfError(f"has more than {limits.FATBIN_HEADERS:,} pieces of GPU code")
-        return self._image.read(at, length, "GPU code")
+        return self._image.read(at, length, "GPU code", exactly=True)
 
 
 def _unknown() -> ElfError:

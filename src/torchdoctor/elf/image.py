@@ -182,13 +182,14 @@ class ElfImage:
     def at(self, address: int, length: int, what: str) -> bytes:
         return self.read(self.offset_of(address, what), length, what) if length else b""
 
-    def read(self, offset: int, length: int, what: str) -> bytes:
+    def read(self, offset: int, length: int, what: str, *, exactly: bool = False) -> bytes:
+        """A small piece is read with the block around it, unless `exactly`."""
         if offset + length > self.size:
             raise ElfError(f"ends before the end of its {what}")
         if length > MAX_TABLE_BYTES:
             raise ElfError(f"claims more than {MAX_TABLE_BYTES >> 20} MB for its {what}")
         index, start = divmod(offset, _BLOCK)
-        if start + length <= _BLOCK:
+        if start + length <= _BLOCK and not exactly:
             data = self._block(index)[start : start + length]
         else:
             data = self._checked_read(offset, length)

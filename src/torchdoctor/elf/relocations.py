@@ -67,8 +67,8 @@ class Relocations:
             for kind, use in rare.items():
                 for at in positions(infos, kind, mask):
                     found[use][infos[at] >> self._shift] = None
-                if len(found[use]) > limits.IMPORTS:
-                    raise past_limit(limits.IMPORTS, "copied or thread-local variables")
+                if len(found[use]) > limits.SPECIAL_VARIABLES:
+                    raise past_limit(limits.SPECIAL_VARIABLES, "copied or thread-local variables")
         return found
 
     def _infos(self) -> Iterator["array[int]"]:

@@ -22,11 +22,11 @@ class Share:
 
     def take_symbols(self, count: int) -> None:
         room = self._room
-        while room.shares and count > room.symbols_left:
-            next(iter(room.shares)).give_back()
         room.shares[self] = None
+        while count > room.symbols_left and (oldest := next(iter(room.shares))) is not self:
+            oldest.give_back()
         room.symbols_left -= count
-        self._symbols = count
+        self._symbols += count
 
     def take_strings(self, length: int) -> bool:
         """False if they do not fit."""

@@ -15,6 +15,8 @@ from torchdoctor.elf.room import Share
 from torchdoctor.elf.strings import StringsOnDisk
 from torchdoctor.elf.versions import Version, Versions
 
+_GROUP_SIZE = 1 << 14  # sets of names take many times the room of the names
+_IMPORT_WEIGHT = 4  # its name and number become objects
 _PLAIN_INFOS = frozenset(
     binding << 4 | kind
     for binding in (c.STB_GLOBAL, c.STB_WEAK, c.STB_GNU_UNIQUE)
@@ -39,7 +41,7 @@ class Symbol(NamedTuple):
 
 
 class Imports(NamedTuple):
-    """The undefined symbols that ask for one version, or for none."""
+    """Undefined symbols that ask for one version, or for none."""
 
     version: Version | None
     numbers: list[int]
@@ -87,6 +89,7 @@ class SymbolTable:
             else StringsOnDisk(image)
         )
         self._undefined_numbers = self._find_undefined()
+        share.take_symbols(_IMPORT_WEIGHT * len(self._undefined_numbers))
         self.imports = self._group_imports()
         self._index: GnuHashTable | NameIndex
         if hash_table and not hash_table.has_long_chain:
@@ -140,6 +143,8 @@ class SymbolTable:
         known = self._plain_exports.setdefault(versyms, set())
         if names <= known:
             return set()
+        if len(known) > 2 * _GROUP_SIZE:
+            known.clear()
         infos, others, sections, values = self._infos, self._others, self._sections, self._values
         for name, numbers in self.hashed(names - known):
             for n in numbers:
@@ -175,14 +180,17 @@ class SymbolTable:
         return numbers
 
     def _group_imports(self) -> list[Imports]:
+        groups: list[Imports] = []
         by_slot: dict[int, Imports] = {}
         numbers = self._undefined_numbers
         for number, name in zip(numbers, self._names(numbers), strict=True):
-            if (slot := self._versyms[number] & 0x7FFF) not in by_slot:
-                by_slot[slot] = Imports(self._versions.get(slot), [], [])
-            by_slot[slot].numbers.append(number)
-            by_slot[slot].names.append(name)
-        return list(by_slot.values())
+            group = by_slot.get(slot := self._versyms[number] & 0x7FFF)
+            if group is None or len(group.numbers) == _GROUP_SIZE:
+                groups.append(group := Imports(self._versions.get(slot), [], []))
+                by_slot[slot] = group
+            group.numbers.append(number)
+            group.names.append(name)
+        return groups
 
 
 def _extent(image: ElfImage, relocations: Relocations) -> tuple[GnuHashTable | None, int, int]:

@@ -166,7 +166,7 @@ class Packages:
                 requirement = Requirement(text)
                 if requirement.marker is None or requirement.marker.evaluate(setting):
                     yield requirement
-            except (ValueError, KeyError):
+            except (ValueError, KeyError, RecursionError):
                 continue
 
     def _unmet(self, holder: Distribution, requirement: "Requirement") -> UnmetPin | None:

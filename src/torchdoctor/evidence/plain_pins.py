@@ -7,7 +7,7 @@ import operator
 import re
 from typing import NamedTuple
 
-_REQUIREMENT = re.compile(r"([\w.-]+) *(?:\[([\w, .-]*)\])? *\(?([^;()]*)\)? *(?:;|$)")
+_REQUIREMENT = re.compile(r"([\w.-]+)\b ?(?:\[([\w, .-]*)\])? ?\(?([^;()]*)\)? ?(?:;|$)")
 _RELEASE = r"[0-9]{1,9}(?:\.[0-9]{1,9}){0,7}"
 _CLAUSE = re.compile(rf" *(==|~=|[<>]=?) *({_RELEASE})(\.\*)? *")
 _INSTALLED = re.compile(rf"({_RELEASE})(?:\+[a-zA-Z0-9]+)?")

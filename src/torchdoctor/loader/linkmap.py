@@ -1,14 +1,18 @@
 """Maps objects: reuses what is loaded, searches for the rest, and walks dependencies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
+from torchdoctor.core import limits
 from torchdoctor.loader.candidates import judge_mapping
 from torchdoctor.loader.defects import Effect, Kind, fatal
 from torchdoctor.loader.faults import BadFile, Fault, NotFound
 from torchdoctor.loader.objects import Attempt, LoadedObject, Lookup, RequestKind, Reuse
 from torchdoctor.loader.search import Search, origin_of
 from torchdoctor.loader.settings import Settings
+
+_T = TypeVar("_T")
 
 
 class LinkMap:
@@ -31,6 +35,7 @@ class LinkMap:
         self.lookups: list[Lookup] = []  # of the present load, like `faults`
         self.faults: list[Fault] = []
         self._at_first_failure: dict[LoadedObject, set[str]] | None = None
+        self._attempts = 0
         self._expanded: set[LoadedObject] = set()
         self._by_name: dict[str, LoadedObject] = {}
         self._by_name_or_soname: dict[str, LoadedObject] = {}
@@ -101,7 +106,7 @@ class LinkMap:
                 yield lookup or self.request(requester, old.name, old.kind)
             return
         self._expanded.add(requester)
-        for name, kind in requester.elf.linkage.dependencies:
+        for name, kind in self.while_affordable(requester, requester.elf.linkage.dependencies):
             if self._settings.secure and self._settings.has_token(name):
                 reason = f"needs {name}, and a setuid program may not use such tokens"
                 self._note(BadFile(requester.path, fatal(Kind.EXCLUDED, reason)))
@@ -109,6 +114,16 @@ class LinkMap:
             lookup = self.request(requester, self._settings.expand(name, requester.origin), kind)
             requester.lookups.append(lookup)
             yield lookup
+
+    def while_affordable(self, requester: LoadedObject, requests: Iterable[_T]) -> Iterator[_T]:
+        """Many names and many folders multiply, and every attempt is kept."""
+        start = self._attempts
+        for request in requests:
+            if self._attempts - start > limits.ATTEMPTS:
+                reason = f"makes the loader try more than {limits.ATTEMPTS:,} paths"
+                self._note(BadFile(requester.path, fatal(Kind.DAMAGED, reason)))
+                return
+            yield request
 
     def _note(self, fault: Fault | None) -> None:
         if fault:
@@ -128,6 +143,7 @@ class LinkMap:
     def _find(self, requester: LoadedObject, name: str, kind: RequestKind) -> Lookup:
         setuid_only = kind == "preload" and self._settings.secure and "/" not in name
         attempts = self.search.find(requester, name, setuid_only)
+        self._attempts += len(attempts) + sum(len(attempt.path) for attempt in attempts) // 512
         last = attempts[-1]
         if last.defect is None:
             if loaded := self._by_identity.get(self._store.view.stat(last.path).identity):

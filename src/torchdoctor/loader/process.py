@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from torchdoctor.core import limits
 from torchdoctor.elf.image import ElfError
 from torchdoctor.elf.notes import x86_level
 from torchdoctor.loader import defects
@@ -113,7 +114,8 @@ class Process:
         ]
 
     def _start(self, lazy: bool) -> Load:
-        preloads = [self._map.request(self.program, name, "preload") for name in self._preloads()]
+        names = self._map.while_affordable(self.program, self._preloads()[: limits.LIST_ENTRIES])
+        preloads = [self._map.request(self.program, name, "preload") for name in names]
         roots = [self.program, *(p.found for p in preloads if p.found and not p.reused)]
         self._global_scope += self._map.walk(roots)
         # The loader takes its place in the list where it was first needed, if it was.

@@ -1,10 +1,12 @@
 """Binds every reference of a newly loaded object, and keeps the failures that are causes."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.relocations import Use
+from torchdoctor.elf.symbols import Symbol
 from torchdoctor.loader.binding import Outcome, is_lazy, resolve, scope_of
 from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.loader.faults import UnboundSymbol
@@ -24,30 +26,38 @@ class Relocator:
     ) -> Iterator[UnboundSymbol]:
         symbols = requester.elf.symbols
         requester.bound_among = visible.members
-        doubtful = list(in_doubt(requester, visible, self._build))
         is_program = requester.place.via == "program"
         copied = requester.elf.relocations.symbols(Use.COPY) if is_program else []
         copies = [symbols[number] for number in copied]
         self.checked += sum(len(imports.names) for imports in symbols.imports) + len(copies)
-        if not (doubtful or copies):
-            return
-        scope = scope_of(requester)
-        others = (member for member in scope if member is not requester)
-        outcomes = chain(
-            resolve(doubtful, scope, self._build), resolve(copies, others, self._build)
-        )
-        if failures := sorted(filter(_is_failure, outcomes), key=lambda f: f.reference):
-            yield from self._faults(requester, failures, lazy)
+        told = {True: 0, False: 0}  # by whether they are fatal
+        doubtful = in_doubt(requester, visible, self._build)
+        while (batch := list(islice(doubtful, limits.UNBOUND_SYMBOLS))) or copies:
+            for fault in self._faults(requester, self._failures(requester, batch, copies), lazy):
+                told[fault.fatal] += 1
+                if told[fault.fatal] <= limits.UNBOUND_SYMBOLS:
+                    yield fault
+            copies = []
 
     def still_unbound(self, fault: UnboundSymbol) -> bool:
         """A lazy reference is looked up at its first call, in scopes that may have grown."""
         (outcome,) = resolve([fault.symbol], scope_of(fault.requester), self._build)
         return outcome.provider is None
 
+    def _failures(
+        self, requester: LoadedObject, references: list[Symbol], copies: list[Symbol]
+    ) -> list[Outcome]:
+        scope = scope_of(requester)
+        others = (member for member in scope if member is not requester)
+        outcomes = chain(
+            resolve(references, scope, self._build), resolve(copies, others, self._build)
+        )
+        return sorted(filter(_is_failure, outcomes), key=lambda failure: failure.reference)
+
     def _faults(
         self, requester: LoadedObject, failures: list[Outcome], lazy: bool
     ) -> Iterator[UnboundSymbol]:
-        has_gap = any(
+        has_gap = failures and any(
             not lookup.found and lookup.kind != "auxiliary"
             for member in requester.closure()
             for lookup in member.lookups

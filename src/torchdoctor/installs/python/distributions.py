@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 
+from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView, decode_text
 from torchdoctor.core.names import looks_like_library
 
 _HEADER_BYTES = 1 << 17
-_LIBRARY_ROW = re.compile(r'^(?:"((?:[^"\n]|"")*)"|([^,\n]*\.so[^,\n/]*)),', re.M)
+_FIRST_CELL = re.compile(r'"((?:[^"]|"")*)",|([^,]*),')
 
 
 def canonical(name: str) -> str:
@@ -31,8 +33,10 @@ class Distribution:
             head = decode_text(self._view.read(f"{self.folder}/METADATA", 0, _HEADER_BYTES))
         except OSError:  # an egg lists its optional requirements in sections, after the others
             text = self._view.text(f"{self.folder}/requires.txt") or ""
-            return re.split(r"(?m)^\[", text)[0].split()
-        return re.findall(r"(?m)^Requires-Dist:\s*(.*\S)", head.partition("\n\n")[0])
+            texts = re.split(r"(?m)^\[", text)[0].split()[: limits.LIST_ENTRIES]
+        else:
+            texts = re.findall(r"(?m)^Requires-Dist:(.*)", head.partition("\n\n")[0])
+        return [text.strip() for text in texts if len(text) <= limits.REQUIREMENT_BYTES]
 
     def requires(self, name: str) -> list[str]:
         return [text for text in self.requirements if requirement_name(text) == name]
@@ -40,13 +44,15 @@ class Distribution:
     @cached_property
     def libraries(self) -> list[str]:
         """The shared libraries that it installed, whether or not they are still there."""
-        view, record = self._view, self._view.text(f"{self.folder}/RECORD")
-        if record is None:
-            tops = (view.text(f"{self.folder}/top_level.txt") or "").split()
-            patterns = [f"{top}{below}" for top in tops for below in (".*so", "/*.so", "/lib/*.so")]
+        view = self._view
+        record = view.raw_text(f"{self.folder}/RECORD", limits.RECORD_BYTES)
+        if not record:
+            tops = (view.text(f"{self.folder}/top_level.txt") or "").split()[: limits.LIST_ENTRIES]
+            below = (".*so", "/*.so", "/lib/*.so")
+            patterns = [top + rest for top in dict.fromkeys(tops) for rest in below]
             return [path for pattern in patterns for path in view.glob(self.site, pattern)]
-        rows = "\n".join(_lines_with(".so", record))
-        names = (quoted.replace('""', '"') or plain for quoted, plain in _LIBRARY_ROW.findall(rows))
+        rows = islice(_lines_with(".so", record), limits.LIST_ENTRIES)
+        names = (cell[2] or (cell[1] or "").replace('""', '"') for cell in _first_cells(rows))
         paths = (os.path.normpath(os.path.join(self.site, name)) for name in names)
         return [path for path in paths if looks_like_library(os.path.basename(path))]
 
@@ -61,6 +67,11 @@ def _lines_with(word: str, text: str) -> Iterator[str]:
     while (at := text.find(word, end)) >= 0:
         end = text.find("\n", at) % (len(text) + 1)
         yield text[text.rfind("\n", 0, at) + 1 : end]
+
+
+def _first_cells(rows: Iterable[str]) -> Iterator[re.Match[str]]:
+    starts = (row[: limits.PATH_BYTES].removeprefix("\ufeff") for row in rows)
+    return filter(None, map(_FIRST_CELL.match, starts))
 
 
 def requirement_name(text: str) -> str:

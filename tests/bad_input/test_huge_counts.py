@@ -1,0 +1,174 @@
+"""Sparse files whose tables claim gigabytes, and small ones that multiply their own content."""
+
+import struct
+
+import pytest
+
+from fixtures import founding, mutate
+from tests.bad_input import user
+from torchdoctor.core import limits
+from torchdoctor.elf import constants as c
+
+GIGABYTE = 1 << 30
+
+
+class Forgery:
+    """A library that maps a further gigabyte of its own file, which is a hole until it is used."""
+
+    def __init__(self, path):
+        self.path = path
+        self._next = 1 << 20
+        at, _ = next(mutate.segments(path, mutate.PT_GNU_STACK))
+        header = struct.pack("<II6Q", c.PT_LOAD, 6, *[self._next] * 3, GIGABYTE, GIGABYTE, 4096)
+        mutate.poke(path, at, header)
+
+    def finish(self):
+        mutate.cut(self.path, 2 * GIGABYTE)
+
+    def add(self, data):
+        """Gives the address, which is also the offset."""
+        mutate.poke(self.path, address := self._next, data)
+        self._next += len(data) + -len(data) % 8
+        return address
+
+    def tag(self, tag):
+        return mutate.dynamic_entry(self.path, tag)[1]
+
+    def set_tag(self, tag, value):
+        at, _ = mutate.dynamic_entry(self.path, tag)
+        mutate.poke(self.path, at + 8, struct.pack("<Q", value))
+
+    def add_string(self, text):
+        return self.add(text + b"\0") - self.tag(c.DT_STRTAB)
+
+    def add_entries(self, entries):
+        at, (_, _, offset, _, _, size, _, _) = next(mutate.segments(self.path, c.PT_DYNAMIC))
+        old = self.path.read_bytes()[offset : offset + size]
+        data = b"".join(struct.pack("<QQ", *entry) for entry in entries) + old
+        mutate.poke(self.path, at + 8, struct.pack("<5Q", *[self.add(data)] * 3, *[len(data)] * 2))
+
+    def set_symbols(self, names, count=None):
+        """Undefined ones, from offsets into the strings."""
+        self.set_tag(c.DT_HASH, self.add(struct.pack("<4I", 1, count or len(names), 0, 0)))
+        table = b"".join(struct.pack("<IB19x", name, 0x10) for name in names)
+        self.set_tag(c.DT_SYMTAB, self.add(table))
+
+
+def symbols(file):
+    file.set_symbols([], count=20_000_000)
+
+
+def buckets(file):
+    file.add_entries([(c.DT_GNU_HASH, 2 << 20)])
+    mutate.poke(file.path, 2 << 20, struct.pack("<4I", 100_000_000, 1, 1, 0))
+
+
+def endless_chain(file):
+    file.add_entries([(c.DT_GNU_HASH, 2 << 20)])
+    mutate.poke(file.path, 2 << 20, struct.pack("<4IQI", 1, 1, 1, 0, 0, 1))
+
+
+def overlapping_names(file):
+    start = file.add_string(b"a" * 60_000)
+    file.set_symbols(range(start, start + 60_000))
+
+
+def relocations(file):
+    file.set_tag(c.DT_JMPREL, file.add(b""))
+    file.set_tag(c.DT_PLTRELSZ, 480_000_000)
+
+
+def needed_libraries(file):
+    start = file.add_string(b"\0".join(b"%07d" % number for number in range(200_000)))
+    file.add_entries((c.DT_NEEDED, start + 8 * number) for number in range(200_000))
+
+
+def long_needed_names(file):
+    start = file.add_string(b"a" * 900_000)
+    file.add_entries((c.DT_NEEDED, start + number) for number in range(1000))
+
+
+def search_folders(file):
+    start = file.add_string(b"\0".join(b"%07d" % number for number in range(900)))
+    folders = file.add_string(b":".join(b"/%d" % number for number in range(9000)))
+    file.add_entries([(c.DT_RUNPATH, folders), *((c.DT_NEEDED, start + 8 * n) for n in range(900))])
+
+
+def versions(file):
+    name = file.add_string(b"a" * 60_000)
+    needs = b"".join(struct.pack("<IHHII", 0, 0, 2, name + n, 16) for n in range(30_000))
+    table = struct.pack("<HHIII", 1, 1, name, 16, 0) + needs[:-4] + bytes(4)
+    file.add_entries([(c.DT_VERNEED, file.add(table))])
+
+
+@pytest.fixture
+def forged(build):
+    build.lib("libtop.so", needs=["libx.so", "libgone.so"], rpath="$ORIGIN")
+    return Forgery(build.lib("libx.so", calls=["absent"], flags=["--hash-style=sysv"]))
+
+
+@pytest.mark.parametrize(
+    "forge",
+    [
+        *(symbols, buckets, endless_chain, overlapping_names, relocations, versions),
+        *(needed_libraries, long_needed_names),
+        pytest.param(search_folders, marks=pytest.mark.real),
+    ],
+)
+def test_a_table_past_its_limit_is_refused_and_the_scan_goes_on(shell, build, forged, forge):
+    forge(forged)
+    forged.finish()
+    report = user.scan(shell, build.folder / "libtop.so")
+    assert report.finding("invalid-object")["subject"] == "libx.so"
+    assert "libgone.so" in [finding["subject"] for finding in report["findings"]]
+
+
+@pytest.mark.real
+def test_more_unbound_symbols_than_are_listed(shell, build, forged):
+    count = 250_000
+    start = forged.add_string(b"\0".join(b"%07d" % number for number in range(count)))
+    forged.set_symbols(range(start, start + 8 * count, 8))
+    calls = b"".join(struct.pack("<8xII8x", 7, number) for number in range(1, count))
+    forged.set_tag(c.DT_JMPREL, forged.add(calls))
+    forged.set_tag(c.DT_PLTRELSZ, len(calls))
+    forged.finish()
+    assert user.scan(shell, forged.path).problems == ["error undefined-symbol"]
+
+
+def test_a_name_half_a_gigabyte_into_the_strings(shell, build):
+    forged = Forgery(build.lib("libx.so", defines=["f", "unused"], flags=["--hash-style=sysv"]))
+    top = build.lib("libtop.so", needs=["libx.so"], calls=["f"], rpath="$ORIGIN")
+    data = forged.path.read_bytes()
+    name = struct.pack("<I", data.index(b"unused") - forged.tag(c.DT_STRTAB))
+    mutate.poke(forged.path, data.index(name, forged.tag(c.DT_SYMTAB)), struct.pack("<I", 1 << 29))
+    forged.finish()
+    assert shell.load_error(top) == "" and user.scan(shell, top, "--host", shell.host)["ok"]
+
+
+def test_a_scan_with_no_room_to_keep_tables_says_the_same(shell, build, monkeypatch):
+    env = founding.python_torch(build, cuda_calls=["absent"])
+    roomy = shell.scan(env.root)
+    assert roomy.problems == ["error undefined-symbol"]
+    for name, value in {"KEPT_SYMBOLS": 0, "KEPT_STRING_BYTES": 0, "OPEN_FILES": 1}.items():
+        monkeypatch.setattr(limits, name, value)
+    assert shell.scan(env.root) == roomy
+
+
+def test_a_size_that_the_loader_never_reads_does_no_harm(shell, build):
+    forged = Forgery(build.lib("libx.so", defines=["f"]))
+    top = build.lib("libtop.so", needs=["libx.so"], calls=["f"], rpath="$ORIGIN")
+    forged.set_tag(c.DT_STRSZ, 500_000_000)
+    forged.finish()
+    assert shell.load_error(top) == "" and user.scan(shell, top, "--host", shell.host)["ok"]
+
+
+def test_a_loader_and_a_cache_of_a_gigabyte(shell, build):
+    loader = founding.borrow_glibc(build)
+    program = build.program("program", needs=["libgone.so"])
+    header = struct.pack("<20sII", b"glibc-ld.so.cache1.1", 2_000_000, 0).ljust(48, b"\0")
+    entries = b"".join(struct.pack("<iIIIQ", 0x303, n, n, 0, 0) for n in range(200_000))
+    mutate.cut(build.file("etc/ld.so.cache", header + entries), GIGABYTE)
+    arguments = (program, "--sysroot", build.folder)
+    assert user.scan(shell, *arguments).problems == ["error missing-library"]
+    Forgery(build.folder / loader[1:]).finish()
+    assert user.scan(shell, *arguments).problems == ["error foreign-interpreter"]
