@@ -53,6 +53,7 @@ def test_a_wrong_example_would_be_noticed(line):
 def test_colour_is_for_terminals_and_no_color_turns_it_off(shell, build, words):
     shell.use_r()
     shell.env["R_LIBS"] = founding.r_torch(build).parent
+    shell.env["PATH"] += f":{TORCHDOCTOR.parent}"
     coloured = on_terminal([TORCHDOCTOR, *words], shell.env)
     plain = on_terminal([TORCHDOCTOR, *words], shell.env | {"NO_COLOR": "1"})
     logged = shell.cli(*words)

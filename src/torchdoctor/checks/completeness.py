@@ -76,7 +76,7 @@ def _incomplete(case: Case, absent: list[str]) -> Finding:
                 cause = "R loads from lib only"
                 evidence.append(Evidence("found", path))
         text = (
-            "run this where there is internet access; with no CUDA in sight it gets the CPU build"
+            "run this where there is internet access; unless it finds CUDA, it gets the CPU build"
         )
         remedy = r_install(text, reinstall=has_part, module=_cuda_module(case))
     elif case.install.kind == "libtorch":

@@ -13,7 +13,7 @@ from torchdoctor.checks.node.probe import DISAGREEMENT, probe
 from torchdoctor.checks.survey import check_rule_names
 from torchdoctor.core.findings import SEVERITIES, Evidence, Finding, Skipped
 from torchdoctor.evidence.gpu.driver import ask_driver
-from torchdoctor.installs import discover
+from torchdoctor.installs import arguments, discover
 from torchdoctor.installs.command import Launch, Unknown, follow
 from torchdoctor.installs.model import Install, World
 from torchdoctor.node.gpus import Demand, GpuFacts, needed_gpus
@@ -21,7 +21,7 @@ from torchdoctor.node.job import Job
 from torchdoctor.node.saved import SavedNode
 
 _ALSO_IN_SCAN = ("driver-stub", "unlinked-backend")
-_NAME_IT = "name the install to have it checked"
+_NAME_IT = "to check an install anyway, give its path"
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,10 @@ def _subjects(
 ) -> list[_Subject] | Unknown:
     launch = follow(world, job.command, job.is_one_of_many) if job.command else None
     if paths:
-        named = [discover.resolve(world, path, "preflight") for path in paths]
+        named = [arguments.resolve(world, path, "preflight") for path in paths]
         if empty := [path for path in named if not discover.at_path(world, path)]:
             return Unknown(f"no torch install was found in {empty[0]}")
-        installs = discover.discover(world, named, "preflight")
+        installs = arguments.installs_named(world, named, "preflight")
         return [_subject(world, inquiry, install, launch) for install in installs]
     if launch is None:
         found = [_subject(world, inquiry, i, None) for i in discover.without_paths(world)]

@@ -86,7 +86,22 @@ def _remedies(case: Case, lookup: Lookup, copies: list[Copy]) -> list[Remedy]:
         return remedies
     is_own_part = is_torch_library(name) or lookup.kind == "dlopen"
     reinstall = case.reinstall(lookup.requester.path) if is_own_part else None
-    return [reinstall] if reinstall else list(wording.package_remedies(case, name))
+    if reinstall:
+        return [reinstall]
+    remedies = list(wording.package_remedies(case, name))
+    if "/" in name or lookup.kind == "preload" or case.install.kind == "python-torch":
+        return remedies
+    pointing = _point_at_folder(case, name)
+    if remedies and not case.around.has_modules:
+        return [pointing, *remedies]
+    return [*(remedies or [case.inspect(name)]), pointing]
+
+
+def _point_at_folder(case: Case, name: str) -> Remedy:
+    """For a library that lies where only the user knows."""
+    what = "LibTorch's lib folder" if is_torch_library(name) else f"the folder of {name}"
+    line = f"{case.command('fix')} --add-path FOLDER"
+    return Remedy(f"if you have it, give {what} as FOLDER", line, is_last_resort=True)
 
 
 def _searched(case: Case, lookup: Lookup) -> Iterator[Evidence]:

@@ -66,5 +66,5 @@ def _duplicate(case: Case, runtime: str, copies: list[LoadedObject]) -> Finding:
         runtime,
         f"the process has {len(copies)} copies of {runtime}, which {outcome}",
         tuple(Evidence("loaded", wording.origin_of(case, copy)) for copy in copies),
-        (Remedy("see what brings in the last one", case.command("why", copies[-1].file_name)),),
+        (Remedy("see what loads the last of these", case.command("why", copies[-1].file_name)),),
     )

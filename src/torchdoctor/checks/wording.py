@@ -122,7 +122,8 @@ def package_remedies(case: Case, name: str) -> Iterator[Remedy]:
             wheel = wheel.removesuffix(f"-cu{cuda}")
         yield Remedy(f"install {known.what or name}", case.dossier.packages.install_command(wheel))
     elif known.modules:
-        text = f"find a module with {name}, load it, and run `torchdoctor fix`"
+        where = "" if case.around.has_modules else "on a cluster, "
+        text = f"{where}find a module with {known.what or name}, load it, and scan again"
         yield Remedy(text, command("module", "spider", known.modules[0]))
 
 

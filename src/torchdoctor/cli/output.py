@@ -1,9 +1,13 @@
 """Prints a report in the format that was asked for."""
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from torchdoctor.cli.options import Format
 from torchdoctor.cli.status import ERRORS_FOUND
+from torchdoctor.core import shipped
+from torchdoctor.core.text import command, quote
 from torchdoctor.report.terminal import show
 
 if TYPE_CHECKING:
@@ -18,11 +22,29 @@ def print_report(report: "Report", report_format: Format) -> int:
         from torchdoctor.report.text import report_lines
 
         show(report_lines(report))
+        if report.findings:
+            _say_how_to_call_us()
     else:
         from torchdoctor.report.json import to_json
 
         print(rendered(to_json(report), report_format), end="")
     return 0 if report.ok else ERRORS_FOUND
+
+
+def _say_how_to_call_us() -> None:
+    """Remedies start with `torchdoctor`, which one who typed a path to us may not have."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        return
+    if any(os.access(f"{folder or '.'}/torchdoctor", os.X_OK) for folder in os.get_exec_path()):
+        return
+    if shipped.ARCHIVE:
+        words = [sys.executable, shipped.ARCHIVE]
+    elif os.path.basename(sys.argv[0]) == "__main__.py":
+        words = [sys.executable, "-m", "torchdoctor"]
+    else:
+        words = [os.path.abspath(sys.argv[0])]
+    advice = "`torchdoctor` is not on your PATH. For the commands above to work:"
+    show(["", advice, f"  alias torchdoctor={quote(command(*words))}"], sys.stderr)
 
 
 def rendered(document: Json, report_format: Format) -> str:

@@ -1,6 +1,8 @@
 """The whole command line, as typer reads it: with help, completion and messages for mistakes."""
 
 import inspect
+import shutil
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +10,7 @@ from typer.core import TyperCommand
 
 from torchdoctor import __version__
 from torchdoctor.cli.declarations import COMMAND_NAMES, Argument, Command, Parameter
+from torchdoctor.core.text import printable
 from torchdoctor.report.terminal import show
 
 _SUMMARY = """Finds out why a torch install will not load, and repairs it.
@@ -27,6 +30,7 @@ def build_app() -> typer.Typer:
     app.callback()(_top_level_options)
     for name in COMMAND_NAMES:
         add_command(app, Command(name))
+    app.command("help", hidden=True)(_help)
     return app
 
 
@@ -34,7 +38,11 @@ def add_command(app: typer.Typer, command: Command) -> None:
     class KeepsWords(TyperCommand):
         def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
             ctx.meta["words"] = tuple(args)
-            return super().parse_args(ctx, command.words_to_parse(args))
+            try:
+                return super().parse_args(ctx, command.words_to_parse(args))
+            except typer.TyperException as error:
+                error.message += _forgotten_separator(command, ctx.meta["words"])
+                raise
 
         def collect_usage_pieces(self, ctx: Any) -> list[str]:
             rest = [command.unparsed.usage] if command.unparsed else []
@@ -52,6 +60,15 @@ def add_command(app: typer.Typer, command: Command) -> None:
     # \b keeps a paragraph from being wrapped.
     text = inspect.cleandoc(command.function.__doc__ or "").replace("\nExample", "\n\b\nExample")
     app.command(command.name, cls=KeepsWords, help=text)(run)
+
+
+def _forgotten_separator(command: Command, words: Sequence[str]) -> str:
+    """Without it, the options of a job's own command are taken for ours."""
+    separator = command.unparsed and command.unparsed.start
+    programs = (word for word in words if shutil.which(word))
+    if separator and separator not in words and (program := next(programs, None)):
+        return f"\nTo run {printable(program)} after the checks, put {separator} before it."
+    return ""
 
 
 def _for_typer(parameter: Parameter) -> inspect.Parameter:
@@ -74,6 +91,10 @@ def _for_typer(parameter: Parameter) -> inspect.Parameter:
         default=default,
         annotation=Annotated[kind, info],
     )
+
+
+def _help(name: Annotated[str | None, typer.Argument(metavar="[COMMAND]")] = None) -> None:
+    build_app()([*filter(None, [name]), "--help"], prog_name="torchdoctor")
 
 
 def _print_version(wanted: bool) -> None:

@@ -58,8 +58,8 @@ def follow(world: World, command: Sequence[str], through_srun: bool = False) -> 
         elif name == "srun":
             words = _behind_srun(arguments) if through_srun else []
             if not words:
-                advice = "name the install" if through_srun else "put preflight after it"
-                return Unknown(f"srun may start the program somewhere else; {advice}")
+                advice = "" if through_srun else ", so put preflight after srun"
+                return Unknown(f"srun may start the program somewhere else{advice}")
         elif (elf := world.store.find(path)) and elf.is_program:
             install = libtorch.program(world, path) or plain.single_file(path)
             return Launch(world, Host(path, "other", name, world.env), install)

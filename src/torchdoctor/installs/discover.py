@@ -1,14 +1,11 @@
-"""From the paths that a user gives, or from none, to installs."""
+"""Finds the installs at a path, or those that this shell would load."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import ancestors
 from torchdoctor.core.names import looks_like_library
-from torchdoctor.core.text import command
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs import libtorch, plain
@@ -19,53 +16,24 @@ from torchdoctor.installs.python.interpreter import is_python, named_python
 from torchdoctor.installs.r import package as r_package
 
 
-def discover(world: World, paths: Sequence[str], verb: str = "scan") -> list[Install]:
-    """`verb` is the command that messages suggest."""
-    if not paths:
-        installs = without_paths(world)
-        if not installs:
-            raise _nothing_found(world, verb)
-        return installs
-    named = [resolve(world, path, verb) for path in paths]
-    installs = []
-    for path in named:
-        found = at_path(world, path)
-        if not found:
-            raise _nothing_at(world, path)
-        installs += found
-    return _merged(_with_extensions(world, installs))
-
-
 def without_paths(world: World) -> list[Install]:
     here = world.view.cwd
-    if install := _around(world, here):
+    if install := around(world, here):
         return [install]
     return _held_by(world, here) or _from_environment(world)
-
-
-def resolve(world: World, path: str, verb: str) -> str:
-    """The absolute path inside the sysroot, or an error that says what was probably meant."""
-    view = world.view
-    spellings = [path]
-    if view.disk.sysroot and path:
-        spellings.insert(0, view.disk.inside(os.path.abspath(path)) or path)
-    for spelling in spellings:
-        if view.find(spelling) or view.is_link(spelling):
-            return view.absolute(spelling)
-    raise _no_such_path(world, path, verb)
 
 
 def at_path(world: World, path: str) -> list[Install]:
     view = world.view
     if view.is_folder(path):
-        install = _around(world, path)
+        install = around(world, path)
         found = [install] if install else _held_by(world, path)
         return found or list(filter(None, [plain.folder_of_files(world, path)]))
     elf = world.store.find(path)
     if elf and is_python(path):
         install = python_package.on_search_path(world, named_python(world, path))
         return [install or plain.single_file(path)]
-    install = _around(world, path)
+    install = around(world, path)
     is_packaged = install is not None and install.kind != "libtorch"
     if elf and elf.is_program and not is_packaged:
         return [libtorch.program(world, path) or plain.single_file(path)]
@@ -78,7 +46,7 @@ def at_path(world: World, path: str) -> list[Install]:
     return [replace(install, named=(path,))]
 
 
-def _around(world: World, path: str) -> Install | None:
+def around(world: World, path: str) -> Install | None:
     """The install that a path is, or lies in."""
     view = world.view
     for folder in ancestors(path):
@@ -98,7 +66,7 @@ def _held_by(world: World, folder: str) -> list[Install]:
     view = world.view
     children = [*view.glob(folder, "torch"), *view.glob(folder, "libtorch*")]
     children += view.glob(folder, "lib*/R/library/torch")
-    found = [_around(world, child) for child in children if view.is_folder(child)]
+    found = [around(world, child) for child in children if view.is_folder(child)]
     is_part = os.path.basename(folder) in ("bin", "lib", "lib64") or "/lib/python" in folder
     prefixes = list(ancestors(folder))[: 3 if is_part else 1]
     environments = (p for p in prefixes if p == folder or view.is_file(f"{p}/pyvenv.cfg"))
@@ -118,6 +86,11 @@ def _may_be_code(world: World, path: str) -> bool:
         is_elf = False
     name = os.path.basename(path)
     return is_elf or looks_like_library(name) or name.endswith((".dylib", ".dll", ".pyd"))
+
+
+def together(world: World, installs: list[Install]) -> list[Install]:
+    """The installs of several paths, each once."""
+    return _merged(_with_extensions(world, installs))
 
 
 def _with_extensions(world: World, installs: list[Install]) -> Iterator[Install]:
@@ -148,59 +121,10 @@ def _merged(installs: Iterable[Install]) -> list[Install]:
     return list(merged.values())
 
 
-def _nothing_found(world: World, verb: str) -> TorchDoctorError:
-    hints = [
-        "Looked in the working directory, R's libraries, TORCH_HOME and the active Python.",
-        "Load R's module or activate the environment, or name the install: "
-        f"torchdoctor {verb} PATH",
-    ]
-    if plain.elf_files(world, [world.view.cwd]):
-        hints.append(f"For the libraries in this folder: torchdoctor {verb} .")
-    return TorchDoctorError("nothing to scan: no torch install was found", *hints)
-
-
-def _nothing_at(world: World, path: str) -> TorchDoctorError:
-    if not world.view.is_folder(path):
-        return TorchDoctorError(f"nothing to scan: {path} is not a library or a program")
-    if not os.access(world.view.disk.sysroot + path, os.R_OK | os.X_OK):
-        return TorchDoctorError(f"nothing to scan: this user may not read the folder {path}")
-    return TorchDoctorError(
-        f"nothing to scan: {path} holds no torch install and no libraries",
-        "Name a library, a program, an R library, an environment or a LibTorch tree.",
-    )
-
-
-def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
-    view, hints = world.view, []
-    problem = f"{path} does not exist" if path else "the path is empty; is a variable not set?"
-    try:
-        view.stat(path)
-    except PermissionError:
-        problem = f"this user may not open {path}"
-    except OSError:
-        pass
-    # "$R_LIBS/torch/lib" with a list in R_LIBS puts the ending on the last entry only.
-    *firsts, last = path.split(":")
-    ending = last[last.rfind("/torch") :] if "/torch" in last else ""
-    guesses = [expand_home(world, guess) for guess in (*(f + ending for f in firsts), last)]
-    existing = (view.absolute(guess) for guess in guesses if view.find(guess))
-    meant = [install for guess in existing for install in at_path(world, guess)]
-    if firsts:
-        hints.append("It looks as if a variable such as R_LIBS holds a list of folders, not one.")
-    elif re.match(r"/+torch(/|$)", path):
-        hints.append(f"That is what $R_LIBS{path} becomes when R_LIBS is not set.")
-        meant = without_paths(world) or _in_customary_libraries(world)
-        if not meant:
-            hints.append("To find the install: Rscript -e 'find.package(\"torch\")'")
-    for install in meant[: 1 if firsts else None] or without_paths(world):
-        hints.append(f"Did you mean: {command('torchdoctor', verb, install.root)}")
-    return TorchDoctorError(problem, *hints)
-
-
-def _in_customary_libraries(world: World) -> list[Install]:
+def in_customary_libraries(world: World) -> list[Install]:
     """Where the Alliance's recipe has users point R_LIBS, and R's own default."""
     home = expand_home(world, "~")
     folders = (
         f for below in (".local/R/*", "R/*/*") for f in world.view.glob(home, f"{below}/torch")
     )
-    return list(filter(None, (_around(world, folder) for folder in folders)))
+    return list(filter(None, (around(world, folder) for folder in folders)))

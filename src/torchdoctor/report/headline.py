@@ -6,7 +6,7 @@ from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.text import count, listing
 from torchdoctor.report.terminal import Line
 
-_NAMES = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}
+KIND_NAMES = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}
 _GOOD, _BAD, _UNKNOWN = "bold green", "bold red", "bold"
 
 
@@ -19,7 +19,7 @@ def headline(diagnosis: Diagnosis, is_forecast: bool) -> Iterator[Line]:
 
 def _verdict(diagnosis: Diagnosis, will: str) -> tuple[str, str]:
     install, sessions = diagnosis.install, diagnosis.sessions
-    verb = "start" if install.is_program else "load"
+    verb = "start" if _is_one_program(diagnosis) else "load"
     failing = [session for session in sessions if session.failing_roles]
     only_extensions = all(session.failing_roles == {"extension"} for session in failing)
     if not diagnosis.errors:
@@ -39,12 +39,18 @@ def _verdict(diagnosis: Diagnosis, will: str) -> tuple[str, str]:
     return f"{will} load, but {broken} {will} not", _BAD
 
 
+def _is_one_program(diagnosis: Diagnosis) -> bool:
+    sessions = diagnosis.sessions
+    elf = diagnosis.world.store.find(sessions[0].target) if len(sessions) == 1 else None
+    return diagnosis.install.is_program or bool(elf and elf.is_program)
+
+
 def _title(diagnosis: Diagnosis) -> str:
     install, files = diagnosis.install, len(diagnosis.sessions)
     with_files = f", with {count(files, 'file')}," if files > 1 else ""
     if install.kind == "plain":
         return diagnosis.sessions[0].target if files == 1 else install.root + with_files
-    name = " ".join(filter(None, [_NAMES[install.kind], install.version]))
+    name = " ".join(filter(None, [KIND_NAMES[install.kind], install.version]))
     if details := ", ".join(_details(diagnosis)):
         name += f" ({details})"
     if install.is_program:
@@ -65,7 +71,11 @@ def _context(diagnosis: Diagnosis) -> str:
     session = diagnosis.sessions[0]
     host, process = session.host, session.process
     if host:
-        who = "as it starts" if host.path == session.target else f"for {host.label} ({host.path})"
+        who = (
+            "without starting it"
+            if host.path == session.target
+            else f"for {host.label} ({host.path})"
+        )
     else:
         who = f"{'each file ' if diagnosis.sessions[1:] else ''}as a program of its own"
     site = f" on {diagnosis.site}" if diagnosis.site else ""

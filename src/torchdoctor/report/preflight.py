@@ -9,13 +9,13 @@ from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.checks.verdict import Group, Status, Verdict
 from torchdoctor.core.text import count
 from torchdoctor.node.slurm import compress_hosts
+from torchdoctor.report.headline import KIND_NAMES
 from torchdoctor.report.json import Json, finding_json, to_json
 from torchdoctor.report.node import gpu_summary
 from torchdoctor.report.terminal import Line
-from torchdoctor.report.text import finding_lines
+from torchdoctor.report.text import paragraphs
 
 _STYLES: dict[Status, str] = {"failed": "bold red", "not checked": "bold", "passed": "bold green"}
-_NAMES = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}
 _START = "torchdoctor preflight "
 
 
@@ -125,10 +125,7 @@ def _headline(group: Group, start: str) -> Line:
 
 
 def _details(verdict: Verdict, is_quiet: bool) -> Iterator[Line]:
-    for finding in verdict.findings:
-        if not (is_quiet and finding.severity == "note"):
-            yield ""
-            yield from finding_lines(finding)
+    yield from paragraphs(f for f in verdict.findings if not (is_quiet and f.severity == "note"))
     if is_quiet:
         return
     reasons = {item.reason: f" ({item.check})" for item in verdict.skipped}
@@ -146,7 +143,9 @@ def _subject(diagnosis: Diagnosis) -> str:
     install = diagnosis.install
     if install.kind == "plain":
         return install.main if len(diagnosis.sessions) == 1 else install.root
-    name = " ".join(filter(None, [_NAMES[install.kind], install.version]))
+    name = " ".join(filter(None, [KIND_NAMES[install.kind], install.version]))
     host = next((session.host for session in diagnosis.sessions if session.host), None)
     cuda = f" (CUDA {install.cuda})" if install.cuda else ""
+    if install.is_program:
+        return f"{install.main}, which uses {name}{cuda}"
     return f"{name}{cuda} in {install.root}" + (f", for {host.label}" if host else "")

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from torchdoctor.api import FixReport, Report
 from torchdoctor.core.findings import SEVERITIES, Finding, Remedy
@@ -22,22 +23,34 @@ def report_lines(report: Report) -> Iterator[Line]:
         yield ""
     for diagnosis in report.diagnoses:
         yield from headline(diagnosis, is_forecast)
-        for finding in diagnosis.findings:
-            yield ""
-            yield from finding_lines(finding)
+        yield from paragraphs(diagnosis.findings)
         yield ""
     for item in report.skipped:
         yield [("not checked", "bold"), f" ({item.check}): {item.reason}"]
-    yield _summary(report)
+    yield _summary(report, is_forecast)
+
+
+def paragraphs(findings: Iterable[Finding]) -> Iterator[Line]:
+    """Neighbours with the same evidence and remedies, as of one absent folder, share them."""
+    for _, alike in groupby(findings, lambda f: (f.rule, f.severity, f.evidence, f.remedies)):
+        *others, last = alike
+        yield ""
+        yield from map(_heading, others)
+        yield from finding_lines(last)
 
 
 def finding_lines(finding: Finding) -> Iterator[Line]:
-    heading = f"{finding.severity}[{finding.rule}]"
-    yield [(heading, _STYLES[finding.severity]), ": ", (finding.message, "bold")]
+    yield _heading(finding)
     for label, text in finding.evidence:
         yield [(f"  {label}".ljust(_INDENT), "dim"), text]
+    first = "if needed" if finding.severity == "note" else "fix"
     for number, remedy in enumerate(finding.remedies):
-        yield from _remedy("or" if number else "fix", remedy)
+        yield from _remedy("or" if number else first, remedy)
+
+
+def _heading(finding: Finding) -> Line:
+    kind = f"{finding.severity}[{finding.rule}]"
+    return [(kind, _STYLES[finding.severity]), ": ", (finding.message, "bold")]
 
 
 def _remedy(label: str, remedy: Remedy) -> Iterator[Line]:
@@ -47,12 +60,13 @@ def _remedy(label: str, remedy: Remedy) -> Iterator[Line]:
         yield [" " * _INDENT, (remedy.command, "bold")]
 
 
-def _summary(report: Report) -> Line:
+def _summary(report: Report, is_forecast: bool) -> Line:
     findings = report.findings
     tally = Counter(finding.severity for finding in findings)
     parts = [count(tally[level], level) for level in SEVERITIES if tally[level]]
     parts = parts if tally["error"] else ["No errors", *parts]
     text = ", ".join(parts)
+    text = f"That would leave {text.lower()}" if is_forecast else text
     problems = [finding for finding in findings if finding.severity != "note"]
     curable = sum(any(remedy.automatic for remedy in finding.remedies) for finding in problems)
     if curable:
@@ -70,7 +84,7 @@ def _changes(report: FixReport) -> Iterator[Line]:
     if outcome.changes:
         yield [(f"Dry run. Would make {number}:" if report.dry_run else f"Made {number}:", "bold")]
     elif any(finding.severity != "note" for finding in report.findings):
-        yield "Nothing was changed: fix cannot do more here."
+        yield "Nothing was changed: `fix` has no repair for what follows."
     else:
         yield "Nothing was changed: nothing needs it."
     for change, text in outcome.changes:
@@ -80,6 +94,8 @@ def _changes(report: FixReport) -> Iterator[Line]:
         yield [("note", _STYLES["note"]), f": {caveat}"]
     for remedy in outcome.follow_ups:
         yield from _remedy("also", remedy)
+    if report.dry_run and outcome.changes:
+        yield "Nothing was changed. To go ahead, run it again without --dry-run."
     if outcome.undo_paths and outcome.changes:
         yield f"To take it back: {command('torchdoctor', 'undo', *outcome.undo_paths)}"
     if outcome.backup_bytes:

@@ -135,9 +135,7 @@ def _compiler_options(job: JobOnNode, member: Member, targets: Targets) -> Findi
     target = architecture(suspects[0])
     option = f"-march={target}" if targets.lacks(target.partition("+")[0]) else lacking[0]
     claim = f"was compiled for a CPU with {listing(lacking, 3)}, which {job.here} lacks"
-    built = (
-        f"for {option}, in {len(suspects)} of {count(len(compiled), 'source file')}, by its DWARF"
-    )
+    built = f"for {option}, in {len(suspects)} of {count(len(compiled), 'source file')}"
     return _about_file(job, member, option, claim, Evidence("built", built))
 
 

@@ -38,7 +38,7 @@ def missing(job: JobOnNode) -> Finding:
     if image := env.get("APPTAINER_CONTAINER") or env.get("SINGULARITY_CONTAINER"):
         text = "start the container with the node's driver in it"
         remedies.insert(0, Remedy(text, command("apptainer", "run", "--nv", image)))
-    seen = '"Found no NVIDIA driver", or "driver version is insufficient" though none is too old'
+    seen = '"Found no NVIDIA driver", or, misleadingly, "driver version is insufficient"'
     evidence.append(Evidence("seen as", seen))
     return Finding(
         "driver-missing",

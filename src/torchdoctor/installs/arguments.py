@@ -1,0 +1,101 @@
+"""From the paths that a user names to installs, or to an error that says what was meant."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.text import command, quote
+from torchdoctor.installs import discover, plain
+from torchdoctor.installs.model import Install, World
+from torchdoctor.installs.programs import expand_home, on_path
+
+_MAX_GUESSES = 3
+
+
+def installs_named(world: World, paths: Sequence[str], verb: str) -> list[Install]:
+    """`paths` have been resolved. `verb` is the command that messages suggest."""
+    if not paths:
+        installs = discover.without_paths(world)
+        if not installs:
+            raise _nothing_found(world, verb)
+        return installs
+    installs = []
+    for path in paths:
+        found = discover.at_path(world, path)
+        if not found:
+            raise _nothing_at(world, path)
+        installs += found
+    return discover.together(world, installs)
+
+
+def resolve(world: World, path: str, verb: str) -> str:
+    """The absolute path inside the sysroot, or an error that says what was probably meant."""
+    view = world.view
+    spellings = [path]
+    if view.disk.sysroot and path:
+        spellings.insert(0, view.disk.inside(os.path.abspath(path)) or path)
+    for spelling in spellings:
+        if view.find(spelling) or view.is_link(spelling):
+            return view.absolute(spelling)
+    raise _no_such_path(world, path, verb)
+
+
+def _nothing_found(world: World, verb: str) -> TorchDoctorError:
+    hints = ["Looked in this folder, R's libraries, TORCH_HOME and the active Python."]
+    unseen = discover.in_customary_libraries(world)[-_MAX_GUESSES:]
+    for install in unseen:
+        library = os.path.dirname(install.package or install.root)
+        hints.append(f"R does not look in {library}, which has one. To use that:")
+        hints.append(f"  export R_LIBS={quote(library)} && torchdoctor {verb}")
+    hints.append(f"{'Or load' if unseen else 'Load'} R's module, or activate the environment.")
+    hints.append(f"Or name the install: torchdoctor {verb} PATH")
+    if plain.elf_files(world, [world.view.cwd]):
+        hints.append(f"For the libraries in this folder: torchdoctor {verb} .")
+    return TorchDoctorError("nothing to scan: no torch install was found", *hints)
+
+
+def _nothing_at(world: World, path: str) -> TorchDoctorError:
+    if not world.view.is_folder(path):
+        return TorchDoctorError(f"nothing to scan: {path} is not a library or a program")
+    if not os.access(world.view.disk.sysroot + path, os.R_OK | os.X_OK):
+        return TorchDoctorError(f"nothing to scan: this user may not read the folder {path}")
+    return TorchDoctorError(
+        f"nothing to scan: {path} holds no torch install and no libraries",
+        "Name a library, a program, an R library, an environment or a LibTorch tree.",
+    )
+
+
+def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
+    view, hints = world.view, []
+    problem = f"{path} does not exist" if path else "the path is empty; is a variable not set?"
+    try:
+        view.stat(path)
+    except PermissionError:
+        problem = f"this user may not open {path}"
+    except OSError:
+        pass
+    # "$R_LIBS/torch/lib" with a list in R_LIBS puts the ending on the last entry only.
+    *firsts, last = path.split(":")
+    ending = last[last.rfind("/torch") :] if "/torch" in last else ""
+    guesses = [expand_home(world, guess) for guess in (*(f + ending for f in firsts), last)]
+    existing = (view.absolute(guess) for guess in guesses if view.find(guess))
+    meant = [install for guess in existing for install in discover.at_path(world, guess)]
+    if firsts:
+        hints.append("It looks as if a variable such as R_LIBS holds a list of folders, not one.")
+    elif re.match(r"/+torch(/|$)", path):
+        hints.append(f"That is what $R_LIBS{path} becomes when R_LIBS is not set.")
+        meant = discover.without_paths(world) or discover.in_customary_libraries(world)
+        if not meant:
+            hints.append("To find the install: Rscript -e 'find.package(\"torch\")'")
+    elif path and "/" not in path and (program := next(on_path(world, path), None)):
+        if verb == "preflight":
+            hint = "To run it after the checks, put -- before it."
+        else:
+            hint = f"For the program of that name: torchdoctor {verb} {quote(program)}"
+        return TorchDoctorError(problem, hint)
+    for install in meant[: 1 if firsts else None] or discover.without_paths(world):
+        hints.append(f"Did you mean: {command('torchdoctor', verb, install.root)}")
+    if path == "torch" and not hints:
+        hints.append(f"To have torch found for you, give no path: torchdoctor {verb}")
+    return TorchDoctorError(problem, *hints)
