@@ -109,3 +109,16 @@ def test_ld_so_conf_is_not_read(root_lab):
     lab.lib("listed/libx.so")
     lab.file(lab.root / "etc/ld.so.conf", lab / "listed\n")
     assert lab.check(lab.lib("libtop.so", needs=["libx.so"])).fails_with("libx.so")
+
+
+def test_folder_that_has_been_missed_many_times_still_gives_what_it_has(lab):
+    names = [lab.lib(f"second/lib{number}.so").name for number in range(6)]
+    wanted = lab.lib("first/libwanted.so")
+    lab.lib("second/libwanted.so")
+    lab.lib("first/LIBCASE.SO")
+    lab.link("first/libdangling.so", "nowhere")
+    names += [lab.lib(f"second/{name}").name for name in ("libcase.so", "libdangling.so")]
+    top = lab.lib("libtop.so", needs=[*names, wanted.name])
+    assert lab.check(top, env={"LD_LIBRARY_PATH": f"{lab / 'first'}:{lab / 'second'}"}).chose(
+        wanted
+    )

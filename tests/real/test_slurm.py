@@ -13,6 +13,7 @@ import pytest
 
 from fixtures import founding, gpu, slurm
 from fixtures.builder import Builder, run
+from tests.report.schema import valid
 from tests.support import TORCHDOCTOR, bed
 from torchdoctor.node.slurm import compress_hosts, expand_hosts
 
@@ -102,7 +103,7 @@ def test_one_bad_node_is_excluded(user, torch):
     job = user.sbatch(line, "--nodes=2", "--gpus-per-node=1")
     assert job.status == 1 and "trained" not in job.stdout
     assert "error[driver-too-old]" in job.stdout and "passed on gpu01" in job.stdout
-    groups = json.loads((user.build.folder / "all.json").read_text())["groups"]
+    groups = valid(json.loads((user.build.folder / "all.json").read_text()))["groups"]
     assert [(g["hostlist"], g["status"]) for g in groups] == [
         ("gpu02", "failed"),
         ("gpu01", "passed"),

@@ -66,6 +66,8 @@ class FileView:
             else:
                 self._planned[change.path] = change
         self._resolved: dict[str, File | int] = {}
+        self._texts: dict[tuple[str, int], str] = {}
+        self._text_room = limits.KEPT_TEXT
         self._folders = {"": _Position("/", self.disk.entry("/"))}
 
     def with_changes(self, changes: Iterable[Change]) -> "FileView":
@@ -170,11 +172,18 @@ class FileView:
 
     def text(self, path: str, limit: int = limits.TEXT_BYTES) -> str | None:
         """The start of a text file, with no BOM and only `\\n` line ends; None if unreadable."""
-        try:
-            data = self.read(path, 0, limit)
-        except OSError:
+        if (found := self.find(path)) is None:
             return None
-        return in_locale(decode_text(data))
+        key = found.real_path, limit
+        if key not in self._texts:
+            try:
+                text = in_locale(decode_text(self.read(path, 0, limit)))
+            except OSError:
+                return None
+            if len(text) > self._text_room:
+                return text
+            self._texts[key], self._text_room = text, self._text_room - len(text)
+        return self._texts[key]
 
     def raw_text(self, path: str, limit: int = limits.TEXT_BYTES) -> str:
         """A file as a C program reads it, with no tidying; empty if unreadable."""

@@ -23,6 +23,7 @@ LOADER_SLASHES = 1 << 14
 # What a scan keeps of all its files. Past these it reads again, which is only slower.
 KEPT_SYMBOLS = 1 << 20
 KEPT_STRING_BYTES = 32 << 20
+KEPT_TEXT = 1 << 21  # characters
 KEPT_BLOCKS = 16  # for each file
 OPEN_FILES = 128
 

@@ -1,6 +1,6 @@
 """DT_GNU_HASH, the index through which the loader finds a name among a file's symbols."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from torchdoctor.core import limits
@@ -66,27 +66,24 @@ class GnuHashTable:
         self._filter = layout.integers(layout.word, table(16, buckets_at - 16))
         self._filter_shape = layout.bits, words, shift & 31
 
-    def admitted(self, names: Iterable[bytes]) -> list[bytes]:
-        """Those that pass the Bloom filter, which most names that are not here fail."""
-        words, (bits, count, shift) = self._filter, self._filter_shape
-        return [
-            name
-            for name in names
-            if (word := words[(code := gnu_hash(name)) // bits % count]) >> code % bits & 1
-            and word >> (code >> shift) % bits & 1
-        ]
-
-    def numbers(self, name: bytes) -> list[int]:
-        """The symbols with the hash of an admitted name."""
-        code, codes, first = gnu_hash(name), self._codes, self.first
-        start = self._buckets[code % len(self._buckets)]
-        found: list[int] = []
-        if not start or start < first:
-            return found
-        for number in range(start, start + _LONGEST_CHAIN):
-            stored = codes[number - first]
-            if stored ^ code < 2:  # the lowest bit marks the end of the chain
-                found.append(number)
-            if stored & 1:
-                break
-        return found
+    def candidates(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
+        """For each name that may be here, the symbols with its hash."""
+        words, (bits, word_count, shift) = self._filter, self._filter_shape
+        buckets, bucket_count, codes, first = (
+            self._buckets,
+            len(self._buckets),
+            self._codes,
+            self.first,
+        )
+        for name in names:
+            code = gnu_hash(name)
+            word = words[code // bits % word_count]  # of the Bloom filter
+            if not (word >> code % bits & 1 and word >> (code >> shift) % bits & 1):
+                continue
+            number, found = buckets[code % bucket_count], []
+            while number and number >= first:
+                stored = codes[number - first]
+                if stored ^ code < 2:  # the lowest bit marks the end of the chain
+                    found.append(number)
+                number = 0 if stored & 1 else number + 1
+            yield name, found

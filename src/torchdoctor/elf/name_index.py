@@ -1,7 +1,7 @@
 """An index of our own, for a file with only DT_HASH, or with hash chains too long to walk."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torchdoctor.core import limits
 from torchdoctor.elf.image import past_limit
@@ -26,13 +26,12 @@ class NameIndex:
                 raise past_limit(limits.NAMESAKES, "symbols of one name")
             depths[number] = depths[other] + 1
 
-    def admitted(self, names: Iterable[bytes]) -> list[bytes]:
-        return [name for name in names if self._lasts[hash(name) & self._mask]]
-
-    def numbers(self, name: bytes) -> list[int]:
-        """The symbols in a name's bucket."""
-        found, number = [], self._lasts[hash(name) & self._mask]
-        while number:
-            found.append(number)
-            number = self._earlier[number]
-        return found[::-1]
+    def candidates(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
+        """For each name that may be here, the symbols in its bucket."""
+        for name in names:
+            found, number = [], self._lasts[hash(name) & self._mask]
+            while number:
+                found.append(number)
+                number = self._earlier[number]
+            if found:
+                yield name, found[::-1]

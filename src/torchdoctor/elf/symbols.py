@@ -126,12 +126,11 @@ class SymbolTable:
     def hashed(self, names: Iterable[bytes]) -> Iterator[tuple[bytes, list[int]]]:
         """Each of the names that a lookup reaches, with its entries: one for each version."""
         index, starts, is_at = self._index, self._starts, self._strings.startswith
-        for name in index.admitted(names):
-            numbers = index.numbers(name)
-            if len(numbers) != 1 or not is_at(name + b"\0", starts[numbers[0]]):
-                numbers = [n for n in numbers if is_at(name + b"\0", starts[n])]
-            if numbers:
+        for name, numbers in index.candidates(names):
+            if len(numbers) == 1 and is_at(name + b"\0", starts[numbers[0]]):
                 yield name, numbers
+            elif namesakes := [n for n in numbers if is_at(name + b"\0", starts[n])]:
+                yield name, namesakes
 
     def named(self, name: bytes) -> list[Symbol]:
         unhashed = self._starting_with(name + b"\0", range(self._first_hashed))

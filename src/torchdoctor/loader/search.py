@@ -9,6 +9,7 @@ from dataclasses import replace
 from torchdoctor.elf import constants as c
 from torchdoctor.loader.candidates import judge_opening
 from torchdoctor.loader.defects import ABSENT, Defect, Effect, Kind
+from torchdoctor.loader.listings import Listings
 from torchdoctor.loader.objects import Attempt, LoadedObject, Place, Via
 from torchdoctor.loader.settings import Settings
 
@@ -28,6 +29,7 @@ class Search:
         self._program = program
         self._own_places: dict[LoadedObject, list[Place]] = {}
         self._subfolders: dict[str, list[str]] = {}
+        self._listings = Listings(self._view)
         library_path = "" if settings.secure else settings.env.get("LD_LIBRARY_PATH", "")
         self.library_path = self._places("ld_library_path", library_path, "[:;]", program)
         self._defaults = [Place("default", f, f) for f in settings.build.default_folders]
@@ -114,7 +116,12 @@ class Search:
                     attempt = replace(attempt, defect=replace(attempt.defect, effect=Effect.SKIP))
                 if attempt.defect is not ABSENT:
                     yield attempt
+            if self._listings.rules_out(place.folder, name):
+                yield Attempt(place, place.folder + name, ABSENT)
+                continue
             attempt = self._attempt(place, place.folder + name)
+            if attempt.defect is ABSENT:
+                self._listings.note_miss(place.folder)
             yield attempt
             if attempt.defect and attempt.defect.effect is Effect.END_LIST:
                 return

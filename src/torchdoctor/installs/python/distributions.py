@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from torchdoctor.core import limits
-from torchdoctor.core.filesystem import FileView, decode_text
+from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.names import looks_like_library
 
 _HEADER_BYTES = 1 << 17
@@ -29,9 +29,8 @@ class Distribution:
 
     @cached_property
     def requirements(self) -> list[str]:
-        try:
-            head = decode_text(self._view.read(f"{self.folder}/METADATA", 0, _HEADER_BYTES))
-        except OSError:  # an egg lists its optional requirements in sections, after the others
+        head = self._view.text(f"{self.folder}/METADATA", _HEADER_BYTES)
+        if head is None:  # an egg lists its optional requirements in sections, after the others
             text = self._view.text(f"{self.folder}/requires.txt") or ""
             texts = re.split(r"(?m)^\[", text)[0].split()[: limits.LIST_ENTRIES]
         else:

@@ -32,13 +32,11 @@ def python_for(world: World, package: str, built_for: str | None) -> Host | None
     version = built_for or _version_in(site)
     names = [f"python{version}"] * bool(version) + ["python3", "python"]
     prefix = os.path.dirname(os.path.dirname(os.path.dirname(site)))
-    active = active_python(world)
-    own = [named_python(world, f"{prefix}/bin/{name}") for name in reversed(names)]
-    others = (named_python(world, path) for name in names for path in on_path(world, name))
-    hosts = list(filter(None, [*own, active, *others]))
-    for host in hosts:
+    hosts = []
+    for host in filter(None, _pythons(world, prefix, names)):
         if any(view.same(folder, site) for folder in host.search_path):
             return host
+        hosts.append(host)
     fitting = [host for host in hosts if version in (None, host.version)]
     if not fitting:  # one of another version says nothing about this package
         return None
@@ -47,6 +45,13 @@ def python_for(world: World, package: str, built_for: str | None) -> Host | None
     if view.is_link(f"{prefix}/bin/python") and not view.find(f"{prefix}/bin/python"):
         doubt = f"its interpreter, {view.link_target(f'{prefix}/bin/python')}, does not exist"
     return replace(host, doubt=doubt)
+
+
+def _pythons(world: World, prefix: str, names: list[str]) -> Iterator[Host | None]:
+    """The likeliest first. Each costs a file server some twenty questions."""
+    yield from (named_python(world, f"{prefix}/bin/{name}") for name in reversed(names))
+    yield active_python(world)
+    yield from (named_python(world, path) for name in names for path in on_path(world, name))
 
 
 def named_python(world: World, path: str) -> Host | None:
