@@ -14,6 +14,7 @@ from torchdoctor.evidence.gpu import listings
 from torchdoctor.evidence.modulefiles import available_modules
 from torchdoctor.installs.build_info import build_version
 from torchdoctor.installs.command import follow
+from torchdoctor.node.cpu import parse_cpuinfo
 
 _LUA = 'local root = "/apps/my cuda/12.6"\nprepend_path("PATH", pathJoin(root, "bin"))\n'
 _TCL = "#%Module\nset root /apps/cuda/12.6\nprepend-path LD_LIBRARY_PATH $root/lib:/opt/lib\n"
@@ -51,6 +52,10 @@ def parsers(build: Builder) -> Iterator[Parser]:
     yield root.file("job", lambda: follow(root.world(), ["/job"], through_srun=True), *_SCRIPTS)
     yield root.file(f"{_PROC}/version", proc, "NVRM version: NVIDIA UNIX Module  580.65.06  Sun\n")
     yield root.file(f"{_PROC}/gpus/0/information", proc, f"Model: \t A100\nGPU UUID: \t {_UUID}\n")
+    cpuinfo = b"vendor_id\t: GenuineIntel\nmodel name\t: Xeon\nflags\t\t: cx16 avx2\n"
+    yield Parser(
+        "cpuinfo", [cpuinfo], lambda d: parse_cpuinfo(os.fsdecode(d).split("\n")).x86_level
+    )
     smi = f"8.0, {_UUID}, 580.65.06, A100\nGPU 0: A100 (UUID: {_UUID})\n  MIG (UUID: MIG-1a)\n"
     yield Parser("nvidia-smi", [smi.encode()], nvidia_smi)
     yield Parser("CUDA_VISIBLE_DEVICES", [f"+0, MIG-{_UUID}/1/0,MIG-1".encode()], visible)

@@ -79,15 +79,24 @@ class Case:
 
     def command(self, verb: str, *arguments: str) -> str:
         """A torchdoctor command for this install, with the options of the present one."""
-        paths = [self.session.target] if self.install.kind == "plain" else spelling(self.install)
-        return command("torchdoctor", verb, *arguments, *paths, *self._options)
+        return command("torchdoctor", verb, *arguments, *self._paths, *self._options)
+
+    @property
+    def _paths(self) -> list[str]:
+        return [self.session.target] if self.install.kind == "plain" else spelling(self.install)
 
     def command_for(self, path: str, verb: str, *arguments: str) -> str:
         return command("torchdoctor", verb, path, *arguments, *self._options)
 
+    def why(self, name: str) -> str:
+        if not name.startswith("-"):
+            return self.command("why", name)
+        return command("torchdoctor", "why", *self._options, "--", name, *self._paths)
+
     def inspect(self, name: str) -> Remedy:
-        text = f"see every place that was tried for {name}"
-        return Remedy(text, self.command("why", name), is_last_resort=True)
+        return Remedy(
+            f"see every place that was tried for {name}", self.why(name), is_last_resort=True
+        )
 
     def reinstall(self, path: str) -> Remedy | None:
         """How to get a good copy of one of the install's own files."""

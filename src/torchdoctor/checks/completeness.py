@@ -18,7 +18,7 @@ def incomplete_installs(case: Case) -> Iterator[Finding]:
     opened = case.claim(NotFound, lambda problem: _is_own_dlopen(case, problem))
     absent += [problem.fault.lookup.name for problem in opened]
     if absent:
-        yield _incomplete(case, list(dict.fromkeys(absent)))
+        yield _closed(case, absent) or _foreign(case) or _incomplete(case, absent)
     elif case.install.kind == "r-torch" and case.around.has_modules and _is_cpu_build(case):
         yield _cpu_build(case)
     yield from (_misdirected(case, absence.path) for absence in absences if absence.role == "home")
@@ -63,7 +63,28 @@ def _cuda_module(case: Case) -> str | None:
     return "cuda" if case.around.has_modules else None
 
 
-def _incomplete(case: Case, absent: list[str]) -> Finding:
+def _closed(case: Case, absent: list[str]) -> Finding | None:
+    """What cannot be seen may well be there."""
+    for path in filter(case.dossier.is_behind_closed_folder, absent):
+        message = f"{name_of(path)} is in a folder that this user may not enter"
+        remedy = Remedy("see which folder on the way is closed", command("namei", "-l", path))
+        evidence = (Evidence("file", path),)
+        return Finding("invalid-object", "error", path, name_of(path), message, evidence, (remedy,))
+    return None
+
+
+def _foreign(case: Case) -> Finding | None:
+    if not (found := case.dossier.library_of_another_system()):
+        return None
+    path, what = found
+    message = f"{name_of(path)} is {what}: this is not the build for Linux"
+    remedy = case.reinstall(path) or Remedy("install the build for Linux in its place")
+    evidence = (Evidence("file", path),)
+    return Finding("invalid-object", "error", path, name_of(path), message, evidence, (remedy,))
+
+
+def _incomplete(case: Case, paths: list[str]) -> Finding:
+    absent = list(dict.fromkeys(paths))
     root, names = case.install.root, [name_of(path) for path in absent]
     evidence = [Evidence("missing", path) for path in absent]
     cause = "the install is damaged or unfinished"

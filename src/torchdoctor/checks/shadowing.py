@@ -114,7 +114,7 @@ def _mixed(case: Case, family: str, groups: list[list[LoadedObject]]) -> Finding
             Evidence("stray", wording.origin_of(case, stray)),
             *wording.failure_evidence(problems),
         ),
-        (Remedy(text, case.command("why", stray.file_name), is_last_resort=True),),
+        (Remedy(text, case.why(stray.file_name), is_last_resort=True),),
         cures=tuple(cures),
         wanted=tuple(strays),
     )

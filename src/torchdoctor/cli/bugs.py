@@ -6,7 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from torchdoctor.cli.handover import become, split_command
-from torchdoctor.report.terminal import show
+from torchdoctor.report.terminal import Line, show
+
+
+def complain(*lines: Line) -> None:
+    """On standard error, if that can be written to."""
+    if sys.stderr:
+        with contextlib.suppress(OSError):
+            show(lines, sys.stderr)
+            sys.stderr.flush()
 
 
 def describe_bug(error: BaseException) -> str:
@@ -22,8 +30,7 @@ def stand_aside(preflight_words: Sequence[str], reason: str) -> None:
     own, command = split_command(preflight_words)
     if "--strict" in own and "--warn-only" not in own:
         return
-    with contextlib.suppress(OSError):
-        show([f"torchdoctor preflight not checked: {reason}"], sys.stderr)
+    complain(f"torchdoctor preflight not checked: {reason}")
     if command:
         become(command)
     sys.exit(0)

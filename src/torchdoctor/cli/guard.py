@@ -34,6 +34,9 @@ def guarded(checks: Checks, seconds: float, strict: bool) -> Verdict:
     os.close(writing)
     try:
         data, is_late = _read(reading, seconds + GRACE_SECONDS)
+    except KeyboardInterrupt:
+        _read(reading, _REAPING_SECONDS)  # the child had it too, and ends its own children
+        raise
     finally:
         os.close(reading)
         status = _end(child)

@@ -1,39 +1,50 @@
 """The entry point, and what becomes of an exception."""
 
 import gc
-import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
-
-from torchdoctor.cli.status import COULD_NOT_RUN
-from torchdoctor.core.errors import TorchDoctorError
 
 _COMPLETION_VARIABLE = "_TORCHDOCTOR_COMPLETE"
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # nearly all that a command makes lives to its end
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `torchdoctor tree | head` ends quietly
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    is_setrpaths = os.path.basename(sys.argv[0]) in ("setrpaths", "setrpaths.sh")
-    words = ["setrpaths"] * is_setrpaths + sys.argv[1:]
+    # All that takes time to import is imported below this, where Ctrl-C gives no traceback.
     try:
-        status = run(words)
+        status = _carry_out()
     except KeyboardInterrupt:  # only a death by the signal stops the calling script too
+        import signal
+
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
         status = 128 + signal.SIGINT
+    os._exit(status)  # without freeing a scan's objects one by one
+
+
+def _carry_out() -> int:
+    import signal
+
+    from torchdoctor.cli import streams
+    from torchdoctor.core.errors import TorchDoctorError
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `torchdoctor tree | head` ends quietly
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    streams.prepare()
+    is_setrpaths = os.path.basename(sys.argv[0]) in ("setrpaths", "setrpaths.sh")
+    words = ["setrpaths"] * is_setrpaths + sys.argv[1:]
+    try:
+        try:
+            return run(words)
+        finally:
+            sys.stdout.flush()
+    except streams.OutputLost as error:
+        return _fail(f"the output could not be written: {error.strerror}")
     except TorchDoctorError as error:
-        status = _fail(error.message, *error.hints)
+        return _fail(error.message, *error.hints)
     except Exception as error:  # status 1 would read as "the install is broken"
-        status = _report_bug(error, words)
-    _leave(status)
+        return _report_bug(error, words)
 
 
 def run(words: Sequence[str]) -> int:
@@ -60,17 +71,8 @@ def _report_bug(error: Exception, words: Sequence[str]) -> int:
 
 
 def _fail(message: str, *hints: str) -> int:
-    from torchdoctor.report.terminal import show
+    from torchdoctor.cli.bugs import complain
+    from torchdoctor.cli.status import COULD_NOT_RUN
 
-    show([[("torchdoctor: ", "bold red"), message], *(f"  {hint}" for hint in hints)], sys.stderr)
+    complain([("torchdoctor: ", "bold red"), message], *(f"  {hint}" for hint in hints))
     return COULD_NOT_RUN
-
-
-def _leave(status: int) -> NoReturn:
-    """Without freeing a scan's objects one by one, as a normal exit would."""
-    try:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-    except OSError as error:
-        status = _fail(f"the output could not be written: {error.strerror}")
-    os._exit(status)

@@ -39,6 +39,8 @@ GLOB_STEPS = 1 << 14  # files and folders that one pattern may lead to
 
 # Text files
 TEXT_BYTES = 1 << 20
+PRELOADING_BYTES = 1 << 15  # of the functions in torch/__init__.py that preload libraries
+PATTERN_CHOICES = 3  # in a site's pattern: each `**`, and each further wildcard in one name
 REQUIREMENT_BYTES = 1000
 RULE_FILE_BYTES = 1 << 18
 RULE_LINE_DOTS = 256  # TOML's dotted keys take time and memory by the square of their depth

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import decode_text
+from torchdoctor.core.rule_formats import Site
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -54,6 +55,14 @@ def build(kind: type[_T], values: Mapping[str, Any], path: str, prefix: str = ""
     return kind(**{k: _value(fields[k].type, v, path, prefix + k) for k, v in values.items()})
 
 
+def check_patterns(site: Site, path: str) -> None:
+    """Wildcards that can trade characters make matching take a power of a path's length."""
+    for pattern in (*site.roots, *site.software, *site.cpu_specific, *site.node_local):
+        names = pattern.replace("{", "*").split("/")
+        if sum(max(0, name.count("*") - 1) for name in names) > limits.PATTERN_CHOICES:
+            raise bad_file(path, f"the pattern `{pattern[:80]}` has too many wildcards")
+
+
 def bad_file(path: str, problem: str, *hints: str) -> TorchDoctorError:
     return TorchDoctorError(f"bad rule file {path}: {problem}", *hints)
 
@@ -63,6 +72,10 @@ def _value(wanted: Any, value: Any, path: str, key: str) -> Any:
         return value
     if typing.get_origin(wanted) is tuple and isinstance(value, list):
         item = typing.get_args(wanted)[0]
+        if item is str and any(isinstance(v, str) and len(v) > limits.PATH_BYTES for v in value):
+            raise bad_file(
+                path, f"the key `{key}` has an entry of over {limits.PATH_BYTES:,} bytes"
+            )
         return tuple(_value(item, v, path, f"{key}[{n}]") for n, v in enumerate(value, 1))
     if isinstance(wanted, type) and dataclasses.is_dataclass(wanted) and isinstance(value, dict):
         return build(wanted, value, path, f"{key}.")

@@ -9,7 +9,7 @@ from torchdoctor.core import limits, shipped
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.names import matches, without_hash
-from torchdoctor.core.rule_files import RuleFile, bad_file, build, parse
+from torchdoctor.core.rule_files import RuleFile, bad_file, build, check_patterns, parse
 from torchdoctor.core.rule_formats import TABLE_PLACES, Library, Rule, Site, Table
 
 _UNKNOWN_LIBRARY = Library(())
@@ -85,6 +85,8 @@ class Rules:
         for file in first + self._overrides(relative):
             values |= file.values
             result = build(kind, values, file.path)
+            if isinstance(result, Site) and file not in first:
+                check_patterns(result, file.path)
         return result
 
 

@@ -2,14 +2,14 @@
 
 import re
 
-_MACH_O = "a macOS library (Mach-O)"
+_MACH_O, _WINDOWS = "a macOS library (Mach-O)", "a Windows library (DLL)"
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer, not the library itself",
     b"\xcf\xfa\xed\xfe": _MACH_O,
     b"\xce\xfa\xed\xfe": _MACH_O,
     b"\xca\xfe\xba\xbe": _MACH_O,  # for several architectures
     b"\xca\xfe\xba\xbf": _MACH_O,
-    b"MZ": "a Windows library (DLL)",
+    b"MZ": _WINDOWS,
     b"!<arch>\n": "a static library",
     b"PK\x03\x04": "a zip archive",
     b"\x1f\x8b": "a gzip file",
@@ -17,6 +17,10 @@ _SIGNATURES = {
 }
 _LINKER_SCRIPT = re.compile(rb"\A/\* GNU ld script|^[ \t]*(INPUT|GROUP|OUTPUT_FORMAT)\s*\(", re.M)
 _LINK_AS_TEXT = re.compile(rb"[\w./+-]+\.so[\w.]*\r?\n?")
+
+
+def is_for_another_system(head: bytes) -> bool:
+    return describe_content(head) in (_MACH_O, _WINDOWS)
 
 
 def is_linker_script(head: bytes) -> bool:

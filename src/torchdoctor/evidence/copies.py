@@ -8,12 +8,14 @@ from typing import Literal, NamedTuple
 
 from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.names import major, stem, without_hash
+from torchdoctor.elf.image import ElfError
 from torchdoctor.evidence.cmake import build_tree
 from torchdoctor.evidence.modulefiles import available_modules
 from torchdoctor.evidence.surroundings import Surroundings
 from torchdoctor.installs.model import Session
 from torchdoctor.installs.python.interpreter import site_folders
 from torchdoctor.installs.sessions import package_folders
+from torchdoctor.loader.process import Process
 from torchdoctor.loader.start import system_loader
 from torchdoctor.node.modules import Module
 from torchdoctor.node.sites import is_below_any
@@ -150,12 +152,8 @@ class CopyFinder:
         process, system = self._session.process, self._world.system
         path = system_loader(system, {}, process.settings.build.machine) if process else None
         if process and path and not self._view.same(path, process.settings.build.path):
-            build = system.build(path)
-            cached = system.cache(build).lookup(
-                name, process.settings.cpu, system.node.kernel_version
-            )
             unfit = "this process's loader never searches this machine's folders"
-            for found in filter(None, [cached, *(f + name for f in build.default_folders)]):
+            for found in _tried_by(path, name, process):
                 yield Copy(found, "host", "on this machine", unfit=unfit)
         for folder in self._view.glob("/usr/local", "cuda*/lib64"):
             yield self._copy(f"{folder}/{name}", "variable", "a CUDA toolkit on this machine")
@@ -178,9 +176,11 @@ class CopyFinder:
         if self._world.rules.library(path).driver:
             return "the driver differs from node to node"
         sites = self._world.rules.sites.values()
-        scratch = [self._world.env.get("SLURM_TMPDIR", "")]
-        for pattern in filter(None, [*scratch, *(p for site in sites for p in site.node_local)]):
-            if is_below_any(real, [pattern]) and not is_below_any(self._view.real(root), [pattern]):
+        real_root, scratch = self._view.real(root), self._world.env.get("SLURM_TMPDIR")
+        if scratch and is_inside(real, scratch) and not is_inside(real_root, scratch):
+            return "that folder exists on this node only"
+        for pattern in (pattern for site in sites for pattern in site.node_local):
+            if is_below_any(real, [pattern]) and not is_below_any(real_root, [pattern]):
                 return "that folder exists on this node only"
         if is_below_any(real, (pattern for site in sites for pattern in site.cpu_specific)):
             return "that folder is for one kind of CPU"
@@ -197,3 +197,13 @@ class CopyFinder:
     def _fits(self, path: str) -> bool:
         elf, process = self._world.store.find(path), self._session.process
         return bool(elf and process and elf.machine == process.settings.build.machine)
+
+
+def _tried_by(loader: str, name: str, process: Process) -> list[str]:
+    system = process.settings.system
+    try:
+        build = system.build(loader)
+    except (OSError, ElfError):
+        return []
+    cached = system.cache(build).lookup(name, process.settings.cpu, system.node.kernel_version)
+    return list(filter(None, [cached, *(folder + name for folder in build.default_folders)]))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from torchdoctor.elf.identify import flattened_link
+from torchdoctor.elf.identify import describe_content, flattened_link
 from torchdoctor.elf.image import ElfError
 from torchdoctor.elf.symbols import Symbol
 from torchdoctor.elf.versions import Version
@@ -13,6 +13,7 @@ from torchdoctor.evidence.glibc import BundledGlibc, bundled_glibc
 from torchdoctor.evidence.packages import Packages
 from torchdoctor.evidence.surroundings import Surroundings
 from torchdoctor.installs.model import Session, World
+from torchdoctor.installs.plain import foreign_files
 from torchdoctor.loader.binding import definition
 
 
@@ -52,6 +53,20 @@ class Dossier:
     def interpreter_of(self, path: str) -> str | None:
         elf = self._world.store.find(path)
         return elf.linkage.interpreter if elf else None
+
+    def is_behind_closed_folder(self, path: str) -> bool:
+        try:
+            self._world.view.stat(path)
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
+    def library_of_another_system(self) -> tuple[str, str] | None:
+        """Its path and what it is, where the install has such libraries and none for Linux."""
+        world, folder = self._world, self._session.install.lib_folder
+        for path in [] if any(world.view.glob(folder, "*.so")) else foreign_files(world, [folder]):
+            return path, describe_content(world.store.open(path).image.head)
+        return None
 
     def flattened_link(self, path: str) -> str | None:
         try:

@@ -11,7 +11,10 @@ from torchdoctor.loader.objects import LoadedObject
 
 def build_version(view: FileView, root: str) -> tuple[str | None, str | None]:
     """LibTorch's version and its CUDA version, from a file that reads like `2.7.1+cu126`."""
-    match = re.match(r"\s*(\d[\w.]*)(?:\+cu(\d+)(\d)\b)?", view.text(f"{root}/build-version") or "")
+    match = re.match(
+        r"\s*([0-9][\w.]{0,99})(?:\+cu([0-9]{1,3})([0-9])\b)?",
+        view.text(f"{root}/build-version") or "",
+    )
     if match is None:
         return _header_version(view, root), None
     return match[1], f"{match[2]}.{match[3]}" if match[2] else None
@@ -21,7 +24,7 @@ def cuda_major(store: ElfStore, lib_folder: str) -> str | None:
     for name in ("liblantern.so", "libc10_cuda.so", "libtorch_cuda.so"):
         elf = store.find(f"{lib_folder}/{name}")
         for needed in elf.linkage.needed if elf else ():
-            if stem(needed) == "libcudart" and major(needed):
+            if stem(needed) == "libcudart" and re.fullmatch("[0-9]{1,4}", major(needed)):
                 return major(needed)
     return None
 
@@ -34,5 +37,5 @@ def uses_cxx11_abi(objects: tuple[LoadedObject, ...]) -> bool | None:
 
 def _header_version(view: FileView, root: str) -> str | None:
     text = view.text(f"{root}/share/cmake/Torch/TorchConfigVersion.cmake") or ""
-    match = re.search(r'PACKAGE_VERSION "([\w.]+)"', text)
+    match = re.search(r'PACKAGE_VERSION "([\w.]{1,100})"', text)
     return match[1] if match else None

@@ -1,10 +1,11 @@
 """Libraries and programs that belong to no torch install."""
 
+import contextlib
 import os
 
 from torchdoctor.core.names import looks_like_library
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.identify import is_linker_script
+from torchdoctor.elf.identify import is_for_another_system, is_linker_script
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs.model import Install, World
 
@@ -19,7 +20,7 @@ def single_file(path: str) -> Install:
 def folder_of_files(world: World, folder: str) -> Install | None:
     """What a folder holds, directly or in its usual subfolders. No tree is walked."""
     places = [folder, *(f"{folder}/{name}" for name in _USUAL_SUBFOLDERS)]
-    files = elf_files(world, places)
+    files = elf_files(world, places) or foreign_files(world, places)
     if not files:
         return None
     lib_folder = os.path.dirname(files[0])
@@ -38,6 +39,16 @@ def elf_files(world: World, folders: list[str]) -> tuple[str, ...]:
         if file and not file.is_folder and file.real_path not in chosen and is_code(world, path):
             chosen[file.real_path] = path
     return tuple(sorted(chosen.values()))
+
+
+def foreign_files(world: World, folders: list[str]) -> tuple[str, ...]:
+    """Libraries for macOS or Windows."""
+    named = (f"{folder}/{name}" for folder in folders for name in world.view.names(folder))
+    found = []
+    for path in (path for path in named if path.endswith((".dylib", ".dll", ".pyd"))):
+        with contextlib.suppress(OSError, ElfError):
+            found += [path] * is_for_another_system(world.store.open(path).image.head)
+    return tuple(found)
 
 
 def is_code(world: World, path: str) -> bool:

@@ -28,14 +28,17 @@ class Cpu:
 
 
 def read_cpu() -> Cpu:
-    fields: dict[str, str] = {}
     try:
         with open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
-            for line in file.readlines(_FIRST_PROCESSOR_BYTES):
-                name, _, value = line.partition(":")
-                fields.setdefault(name.strip(), value.strip())
+            return parse_cpuinfo(file.readlines(_FIRST_PROCESSOR_BYTES))
     except OSError:
-        pass
+        return parse_cpuinfo([])
+
+
+def parse_cpuinfo(lines: list[str]) -> Cpu:
+    fields: dict[str, str] = {}
+    for name, _, value in (line.partition(":") for line in lines):
+        fields.setdefault(name.strip(), value.strip())
     flags = frozenset(fields.get("flags", fields.get("Features", "")).split())
     return Cpu(os.uname().machine, fields.get("vendor_id", ""), fields.get("model name", ""), flags)
 

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
+from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView, ancestors
 from torchdoctor.installs.model import Host, World
 from torchdoctor.installs.programs import on_path
@@ -104,7 +106,7 @@ def _search_path(
     sites = sites + extra if environment else sites[:-1] + extra + sites[-1:]
     folders = [view.absolute(f) for f in filter(None, env.get("PYTHONPATH", "").split(":"))]
     for site in sites:
-        folders += [site, *_pth_folders(view, site)]
+        folders += [site, *islice(_pth_folders(view, site), limits.LIST_ENTRIES)]
     return view.distinct(filter(view.is_folder, folders))
 
 
@@ -113,7 +115,7 @@ def _pth_folders(view: FileView, site: str) -> Iterator[str]:
         for line in (view.text(path) or "").splitlines():
             if line.startswith(("import ", "import\t")):  # code, of which one form is followed
                 yield from re.findall(r"addsitedir\(\s*[\"']([^\"']+)", line)
-            elif line.strip() and not line.startswith("#"):
+            elif 0 < len(line.strip()) < limits.PATH_BYTES and not line.startswith("#"):
                 yield view.absolute(os.path.join(site, line.rstrip()))
 
 
@@ -146,5 +148,6 @@ def _behind_shim(world: World, path: str) -> str:
     files = [f"{above}/.python-version" for above in ancestors(world.view.cwd)]
     texts = map(world.view.text, [*files, f"{root}/version"])
     chosen = world.env.get("PYENV_VERSION") or next(filter(None, texts), "")
-    paths = (f"{root}/versions/{version}/bin/{name}" for version in re.split(r"[:\s]+", chosen))
+    versions = re.split(r"[:\s]+", chosen)[: limits.LIST_ENTRIES]
+    paths = (f"{root}/versions/{version}/bin/{name}" for version in versions)
     return next((candidate for candidate in paths if world.view.is_file(candidate)), path)

@@ -9,7 +9,7 @@ from torchdoctor.installs.model import Host, Install, World
 from torchdoctor.installs.python.interpreter import active_python, named_python, site_folders
 
 # Plain or annotated: `cuda = '12.6'`, `cuda: Optional[str] = '12.6'`.
-_SETTING = re.compile(r"^(\w+)\s*(?::[^=\n]+)?=\s*[\"']([^\"'\n]*)[\"']", re.M)
+_SETTING = re.compile(r"^(\w+)\s*(?::[^=\n]+)?=\s*[\"']([^\"'\n]{0,200})[\"']", re.M)
 
 
 def is_package(view: FileView, folder: str) -> bool:
@@ -21,6 +21,7 @@ def is_package(view: FileView, folder: str) -> bool:
 def describe(world: World, folder: str) -> Install:
     view, site = world.view, os.path.dirname(folder)
     settings = dict(_SETTING.findall(view.text(f"{folder}/version.py") or ""))
+    cuda = settings.get("cuda", "")
     prefix = os.path.dirname(os.path.dirname(os.path.dirname(site)))
     # conda keeps the libraries in the prefix, and uv can keep them in its cache.
     elsewhere = [prefix] if view.is_folder(f"{prefix}/conda-meta") else []
@@ -31,7 +32,7 @@ def describe(world: World, folder: str) -> Install:
         main=f"{folder}/lib/libtorch.so",
         lib_folder=f"{folder}/lib",
         version=settings.get("__version__"),
-        cuda=settings.get("cuda"),
+        cuda=cuda if re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,6}){0,3}", cuda) else None,
         rocm=settings.get("rocm") or settings.get("hip"),
         homes=(site, *elsewhere),
         editable=(site,),

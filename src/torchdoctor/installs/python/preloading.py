@@ -2,8 +2,11 @@
 
 import ast
 import re
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from torchdoctor.core import limits
 
 _FUNCTIONS = re.compile(
     r"^def (?:_preload_cuda\w*|_get_cuda_dep_paths|_load_global_deps)\(.*?(?=^[^\s#)]|\Z)",
@@ -29,19 +32,27 @@ class Preloading:
 def read_preloading(source: str) -> Preloading | None:
     """None where the code is there but cannot be read."""
     text = "\n".join(_FUNCTIONS.findall(source))
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
+    if len(text) > limits.PRELOADING_BYTES:
         return None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of an odd escape in a string, say
+            return _preloading(ast.parse(text), text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last is for deep nesting
+        return None
+
+
+def _preloading(tree: ast.Module, text: str) -> Preloading:
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     whole_list = _listed(tree)
     if helper := functions.get("_preload_cuda_deps"):
         whole_list += _calls(helper, [])
-    after_success, guard = [], ""
+    after_success: dict[Preload, None] = {}
+    guard = ""
     main = functions.get("_load_global_deps")
     for statement in main.body if main else ():
         for step in statement.body if isinstance(statement, ast.Try) else ():
-            after_success += _calls(step, whole_list)
+            after_success |= dict.fromkeys(_calls(step, whole_list))
             guard = guard or _guard(step)
     return Preloading(
         after_failure=tuple(whole_list),
@@ -74,14 +85,14 @@ def _listed(tree: ast.AST) -> list[Preload]:
 
 def _calls(tree: ast.AST, whole_list: list[Preload]) -> list[Preload]:
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    preloads = []
+    preloads: dict[Preload, None] = {}  # opening one a second time does nothing
     for call in sorted(calls, key=lambda node: node.lineno):
         if isinstance(call.func, ast.Name) and call.func.id.startswith("_preload_cuda"):
             is_optional = any(ast.unparse(word) == "required=False" for word in call.keywords)
             named = _pair(call.args)
             for preload in [named] if named else whole_list:
-                preloads.append(preload._replace(required=preload.required and not is_optional))
-    return preloads
+                preloads[preload._replace(required=preload.required and not is_optional)] = None
+    return list(preloads)
 
 
 def _guard(tree: ast.AST) -> str:

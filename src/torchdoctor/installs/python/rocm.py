@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.names import stem
 
-_NAMES = re.compile(r"preload_shortnames\s*=\s*\[([^\]]*)\]")
+_NAMES = re.compile(r"preload_shortnames\s*=\s*\[([^\]]{0,4096})\]")
 _FOLDERS = ("_rocm_sdk_*/lib", "_rocm_sdk_*/lib/*/lib")
 
 
