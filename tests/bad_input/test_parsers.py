@@ -9,14 +9,9 @@ from hypothesis import strategies as st
 from fuzz import harness
 from fuzz.mutations import mutated
 
-KNOWN_TO_FAIL = {"elf_library", "elf_program", "loader_cache", "python_files", "rule_files"}
-KNOWN_TO_FAIL |= {"saved_files"}
-
 
 @pytest.mark.parametrize("target", harness.target_names())
-def test_damage_gives_a_result_or_a_clear_error(build, target, request):
-    if target in KNOWN_TO_FAIL:
-        request.applymarker(pytest.mark.xfail(reason="some damage still escapes", strict=False))
+def test_damage_gives_a_result_or_a_clear_error(build, target):
     for parser in harness.parsers_of(target, build):
         for seed in parser.seeds:
             parser.feed(seed)

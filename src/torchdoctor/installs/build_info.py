@@ -11,10 +11,8 @@ from torchdoctor.loader.objects import LoadedObject
 
 def build_version(view: FileView, root: str) -> tuple[str | None, str | None]:
     """LibTorch's version and its CUDA version, from a file that reads like `2.7.1+cu126`."""
-    match = re.match(
-        r"\s*([0-9][\w.]{0,99})(?:\+cu([0-9]{1,3})([0-9])\b)?",
-        view.text(f"{root}/build-version") or "",
-    )
+    text = view.text(f"{root}/build-version") or ""
+    match = re.match(r"\s*([0-9][\w.]{0,99})(?:\+cu([0-9]{1,3})([0-9])\b)?", text)
     if match is None:
         return _header_version(view, root), None
     return match[1], f"{match[2]}.{match[3]}" if match[2] else None

@@ -1,0 +1,138 @@
+"""Locales, closed streams, Ctrl-C and a missing home."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from fixtures import founding, gpu
+from tests.bad_input import user
+from tests.support import PLAIN_ENV, TORCHDOCTOR, UNPRIVILEGED, needs_file_modes, snapshot
+
+NOT_UTF8, ACCENTED = os.fsdecode(b"caf\xe9"), "caf\N{LATIN SMALL LETTER E WITH ACUTE}"
+ASCII_ONLY = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+# Runs the installed command, and presses Ctrl-C when a module is about to be imported.
+INTERRUPTED = """
+import os, sys
+module, sys.argv = sys.argv[1], sys.argv[2:]
+sys.addaudithook(lambda event, what: event == "import" and what[0] == module and os.kill(0, 2))
+exec(open(sys.argv[0]).read())
+"""
+
+
+@pytest.fixture
+def torch(shell, build):
+    shell.use_r()
+    return founding.r_torch(build)
+
+
+@pytest.mark.parametrize(
+    ("locale", "name"),
+    [({}, NOT_UTF8), ({"LANG": "C"}, ACCENTED), (ASCII_ONLY, ACCENTED)],
+    ids=["not UTF-8", "LANG=C", "ASCII only"],
+)
+def test_names_that_the_locale_cannot_spell(shell, build, locale, name):
+    torch = founding.r_torch(build, f"{name}/torch", lantern_needs=[f"lib{name}.so"])
+    build.lib(torch / f"lib/lib{name}.so")
+    r = shell.use_r() / "bin/R"
+    build.file(".Renviron", os.fsencode(f"R_LIBS={torch.parent}\n"))
+    shell.env |= locale | {"HOME": build.folder}
+    assert shell.run(r, torch / "lib/liblantern.so").returncode == 1
+    for words in (["tree"], ["why", f"lib{name}.so"], ["scan", "--format", "markdown"]):
+        assert "caf" in user.run(shell, *words).stdout
+    (line,) = (x for x in user.run(shell, "scan").stdout.split("\n") if "  torchdoctor fix" in x)
+    assert shell.paste(line).returncode == 0
+    assert shell.run(r, torch / "lib/liblantern.so").returncode == 0
+
+
+@pytest.mark.parametrize("words", [["scan"], ["tree"], ["scan", "--format", "json"]], ids=" ".join)
+def test_a_closed_pipe_ends_it_quietly(torch, words):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [TORCHDOCTOR, *words, torch]
+    result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (-signal.SIGPIPE, b"")
+
+
+@pytest.mark.parametrize(
+    ("verb", "redirection"),
+    [("scan", ">/dev/full"), ("tree", ">/dev/full"), ("scan --format json", ">&-")],
+)
+def test_output_that_cannot_be_written(shell, torch, verb, redirection):
+    result = shell.paste(f"PYTHONUNBUFFERED=1 torchdoctor {verb} {torch} {redirection}")
+    assert result.returncode == 2
+    assert result.stderr.startswith("torchdoctor: the output could not be written")
+
+
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_an_error_that_cannot_be_told_keeps_its_status(shell, redirection):
+    result = shell.paste(f"torchdoctor scan /absent {redirection}")
+    assert (result.returncode, result.stdout) == (2, "")
+
+
+@pytest.mark.parametrize(
+    ("verb", "module"), [("scan", "core.errors"), ("scan", "api"), ("preflight", "cli.guard")]
+)
+def test_ctrl_c_during_start_up(shell, torch, verb, module):
+    command = [sys.executable, "-c", INTERRUPTED, f"torchdoctor.{module}", TORCHDOCTOR, verb, torch]
+    result = shell.run(*command, start_new_session=True)
+    assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGINT, "", "")
+
+
+def processes_with(text):
+    found = []
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{process}/cmdline", "rb") as file:
+                found += [process] * (os.fsencode(text) in file.read())
+        except OSError:
+            continue
+    return found
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_ctrl_c_while_preflight_waits_for_a_driver(build):
+    root, driver = founding.python_torch(build).root, gpu.driver(build, init=gpu.HANG)
+    started = build.folder / "started"
+    preflight = subprocess.Popen(
+        [TORCHDOCTOR, "preflight", root, "--timeout", "60", "--", "touch", started],
+        env=PLAIN_ENV | {"LD_LIBRARY_PATH": str(driver)},
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+    wait_until(lambda: processes_with(driver))
+    os.killpg(preflight.pid, signal.SIGINT)
+    assert preflight.communicate(timeout=30) == (None, b"")
+    assert preflight.returncode == -signal.SIGINT and not started.exists()
+    wait_until(lambda: not processes_with(driver))
+
+
+@needs_file_modes
+@pytest.mark.parametrize("home", ["unset", "missing", "read-only"])
+def test_no_home_is_needed(shell, build, torch, home):
+    folder = build.file("home/keep").parent
+    before = snapshot(folder)
+    folder.chmod(0o500)
+    value = folder / "absent" if home == "missing" else folder
+    prefix = [*UNPRIVILEGED, "env", *(["-u", "HOME"] if home == "unset" else [f"HOME={value}"])]
+    steps = [["scan", "--format", "markdown"], ["fix"], ["preflight", "--gpus", "0"], ["undo"]]
+    statuses = [user.run(shell, *words, torch, prefix=prefix).returncode for words in steps]
+    folder.chmod(0o700)
+    assert statuses == [1, 0, 0, 0] and snapshot(folder) == before
+
+
+def test_a_working_folder_that_has_been_deleted(shell, build, torch):
+    line = f"mkdir {build.folder}/gone; cd {build.folder}/gone; rmdir ../gone; torchdoctor scan"
+    assert shell.paste(f"{line} {torch}").returncode == 1
+    result = shell.paste(f"{line} lib")
+    assert result.returncode == 2 and "lib does not exist" in result.stderr
