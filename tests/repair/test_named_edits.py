@@ -171,3 +171,21 @@ def test_a_wrong_host_stops_the_edit_of_a_named_file(shell, build):
     with pytest.raises(TorchDoctorError, match=r"^the host .* was not found"):
         shell.fix(library, add_origin=True, host="/absent/program")
     assert snapshot(library.parent) == before
+
+
+def test_a_folder_one_level_short_leads_to_the_right_one(shell, build):
+    top = build.lib("app/libtop.so", needs=["liba.so"])
+    prefix = build.lib("prefix/lib/liba.so").parents[1]
+    with pytest.raises(TorchDoctorError, match="would cure nothing") as refusal:
+        shell.fix(top.parent, add_path=prefix)
+    assert any(hint.endswith(f"--add-path {prefix}/lib") for hint in refusal.value.hints)
+    (advice,) = shell.fix(top, add_path=prefix)["follow_ups"]
+    assert shell.load_error(top)
+    assert shell.paste(advice["command"]).returncode == 0 and shell.load_error(top) == ""
+
+
+def test_the_undo_that_is_printed_spares_a_neighbour(shell, build):
+    first, second = build.lib("lib/liba.so"), build.lib("lib/libb.so")
+    shell.fix(first, add_origin=True)
+    assert shell.paste(shell.fix(second, add_origin=True)["undo"]).returncode == 0
+    assert (linkage(first).rpath, linkage(second).rpath) == ("$ORIGIN", None)

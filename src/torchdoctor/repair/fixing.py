@@ -12,6 +12,7 @@ from torchdoctor.installs.hosts import choose_host
 from torchdoctor.installs.model import Install
 from torchdoctor.repair.bare import fix_command, host_doubt, plan_repairs
 from torchdoctor.repair.named import plan_files, plan_whole
+from torchdoctor.repair.near_misses import near_misses
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.requested import Edits
 from torchdoctor.repair.scope import Scope
@@ -64,7 +65,7 @@ def plan_requested(survey: Survey, edits: Edits) -> list[Plan]:
         with_files = plan_files(plan, edits, named)
         plans.append(plan_whole(with_files, edits) if is_whole else with_files)
     if edits.add and not edits.force and len(folders) == len(survey.paths):
-        _refuse_if_useless(plans, edits)
+        _refuse_if_useless(survey, plans, edits)
     return plans
 
 
@@ -101,15 +102,17 @@ def refuse_read_only(plans: Sequence[Plan], inquiry: Inquiry, edits: Edits) -> N
             )
 
 
-def _refuse_if_useless(plans: Sequence[Plan], edits: Edits) -> None:
+def _refuse_if_useless(survey: Survey, plans: Sequence[Plan], edits: Edits) -> None:
     broken = [plan for plan in plans if plan.before.errors]
     if not broken or any(p.changes or _has_folders(p.before, edits.add) for p in plans):
         return
     errors = [error for plan in broken for error in plan.before.errors]
+    misses = near_misses(survey, (plan.before for plan in broken), edits.add)
     raise TorchDoctorError(
         f"adding {listing(edits.add)} would cure nothing",
         *(f"The error is: {error.message}" for error in errors[:3]),
         *(f"Tried {reason}" for plan in broken for reason in list(plan.rejected.values())[:3]),
+        *(f"To {remedy.text}: {remedy.command}" for remedy in misses),
         "To have a repair chosen, leave out --add-path. To add it anyway, use --force.",
         NOTHING_WRITTEN,
     )

@@ -22,7 +22,6 @@ from torchdoctor.repair.copying import Progress, copy_file, read_at, syncing, wr
 Engine = Literal["builtin", "lief"]
 
 
-_RELINKED = DO_NOT_STRIP.format("LIEF has laid it out afresh")
 _TRY_LIEF = "try again with --engine lief, which rewrites the whole file"
 
 
@@ -30,7 +29,7 @@ def check_edit(source: str, edit: ElfEdit, engine: Engine = "builtin") -> tuple[
     """The caveats that `write_edited` would return. Writes nothing."""
     with _explained(source, engine), _opened(source) as (_, image):
         if _will_relink(image, edit, engine):
-            return (_RELINKED,)
+            return (DO_NOT_STRIP,)
         return plan_patch(image, edit).caveats
 
 
@@ -93,7 +92,7 @@ def _relinked(source: str, image: ElfImage, edit: ElfEdit) -> Patch:
     except ImportError as error:  # a binary wheel can itself fail to load
         raise TorchDoctorError(f"LIEF is installed, but cannot be loaded: {error}") from error
     data = relinked(source, image, edit)
-    return Patch(((0, data),), len(data), (_RELINKED,))
+    return Patch(((0, data),), len(data), (DO_NOT_STRIP,))
 
 
 def _verify(original: int, copy: int, edit: ElfEdit, is_relinked: bool) -> None:

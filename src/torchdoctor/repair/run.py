@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from torchdoctor.checks.examine import Diagnosis, examine
 from torchdoctor.checks.survey import Survey
+from torchdoctor.core.changes import Change
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import command
 from torchdoctor.installs.model import Install
 from torchdoctor.repair import fixing, writing
 from torchdoctor.repair.cmake import cmake_remedy
 from torchdoctor.repair.descriptions import describe
+from torchdoctor.repair.near_misses import near_misses
 from torchdoctor.repair.outcome import Outcome
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.requested import Edits
@@ -22,7 +24,8 @@ from torchdoctor.repair.store.transaction import transaction
 
 def rehearse(survey: Survey, edits: Edits, engine: Engine) -> Outcome:
     plans = _plan(survey, edits)
-    return replace(_forecast(plans), caveats=writing.foreseen_caveats(plans, engine))
+    outcome = replace(_forecast(plans), caveats=writing.foreseen_caveats(plans, engine))
+    return _with_near_misses(outcome, survey, edits)
 
 
 def carry_out(
@@ -37,7 +40,7 @@ def carry_out(
     plans = _plan(look(), edits)
     roots = writing.locked_roots(plans)
     if not roots:  # nothing is written, not even a lock
-        return replace(_forecast(plans), caveats=recovered)
+        return _with_near_misses(replace(_forecast(plans), caveats=recovered), survey, edits)
     paths = [change.path for change in writing.disk_changes(plans)]
     _release(plans)
     with transaction(roots, paths=paths) as held:
@@ -46,13 +49,14 @@ def carry_out(
         changes = writing.disk_changes(plans)
         _release(plans)
         applied = held.apply(changes, engine, progress)
-    return replace(
+    outcome = replace(
         outcome,
         left=_look_again(look, installs, roots),
         caveats=(*recovered, *held.recovered, *applied.caveats),
         backup_bytes=applied.backup_bytes,
-        undo_paths=tuple(roots),
+        undo_paths=tuple(_undo_paths(survey, changes, roots)),
     )
+    return _with_near_misses(outcome, survey, edits)
 
 
 def _release(plans: list[Plan]) -> None:
@@ -78,6 +82,19 @@ def _in_words(plans: Sequence[Plan]) -> Outcome:
 
 def _forecast(plans: Sequence[Plan]) -> Outcome:
     return replace(_in_words(plans), left=tuple(plan.after for plan in plans))
+
+
+def _with_near_misses(outcome: Outcome, survey: Survey, edits: Edits) -> Outcome:
+    misses = near_misses(survey, outcome.left, edits.add)
+    return replace(outcome, follow_ups=(*outcome.follow_ups, *misses))
+
+
+def _undo_paths(survey: Survey, changes: Sequence[Change], roots: Sequence[str]) -> Sequence[str]:
+    """Files that were named stand for themselves: their folder may hold other runs' changes."""
+    view = survey.world.view
+    named = {view.disk.sysroot + view.real(path) for path in survey.paths}
+    changed = [change.path for change in changes]
+    return changed if changed and named.issuperset(changed) else roots
 
 
 def _look_again(

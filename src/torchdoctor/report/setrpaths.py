@@ -29,11 +29,12 @@ def setrpaths_lines(outcome: Outcome, paths: Sequence[str], *, verbose: bool) ->
     if request.prefix is None and not (request.folders or request.add_origin):
         lines.append("note: EPREFIX is not set, and neither --add_path nor --add_origin was given")
     if outcome.edits:
-        undo = command("torchdoctor", "undo", *(f"./{p}" if p[0] == "-" else p for p in paths))
-        lines.append(f"To take it back: {undo}")
-        lines.append(
-            f"The backups take {size(outcome.applied.backup_bytes)}. To drop them: {undo} --forget"
-        )
+        places = [f"./{path}" if path.startswith("-") else path for path in paths]
+        forget = command("torchdoctor", "undo", "--forget", *places)
+        lines += [
+            f"To take it back: {command('torchdoctor', 'undo', *places)}",
+            f"The backups take {size(outcome.applied.backup_bytes)}. To drop them: {forget}",
+        ]
     return lines
 
 

@@ -31,7 +31,7 @@ def undo_lines(result: Undone, places: list[str]) -> list[Line]:
             + command("torchdoctor", "undo", "--forget", *homes)
         )
     lines += [f"note: {caveat}" for caveat in result.caveats]
-    return lines or [f"Nothing to undo in {', '.join(places)}."]
+    return lines or [f"Nothing to undo in {' or '.join(places)}."]
 
 
 def _verb(step: Step) -> str:
