@@ -77,6 +77,21 @@ def test_a_misspelt_rule():
     assert max(map(len, result.stderr.splitlines())) < 80
 
 
+def test_an_error_that_fix_cannot_repair_leads_to_more_help(shell, build, program):
+    line = line_with("To read more", shell.cli("scan", program).stdout).partition(": ")[2]
+    assert "missing-library" in shell.paste(line).stdout
+    shell.use_r()
+    assert "To read more" not in shell.cli("scan", founding.r_torch(build)).stdout
+
+
+def test_a_guess_keeps_the_name_that_why_was_given(shell, build):
+    shell.use_r()
+    shell.env["R_LIBS"] = founding.r_torch(build).parent
+    for name in ("cudart", "it's (absent)"):
+        line = line_with("Did you mean", shell.cli("why", name, "/absent").stderr)
+        assert name in shell.paste(line.partition(": ")[2]).stdout
+
+
 def test_a_dry_run_does_not_read_as_done(shell, build):
     shell.use_r()
     text = shell.cli("fix", "--dry-run", founding.r_torch(build)).stdout

@@ -5,6 +5,7 @@ from typing import Annotated
 from torchdoctor.cli.declarations import Argument
 from torchdoctor.cli.options import Modelling, Paths
 from torchdoctor.cli.status import ERRORS_FOUND
+from torchdoctor.core.text import command
 from torchdoctor.report.terminal import show
 
 
@@ -23,7 +24,7 @@ def why(
     from torchdoctor.evidence.why import tell
     from torchdoctor.report.why import story_lines
 
-    sessions = api.model(paths, options, f"why {name}")
+    sessions = api.model(paths, options, command("why", name))
     stories = list(filter(None, (tell(session, name) for session in sessions)))
     for number, story in enumerate(stories):
         show([*[""] * bool(number), *story_lines(story)])

@@ -1,11 +1,13 @@
 """From the paths that a user names to installs, or to an error that says what was meant."""
 
+import errno
 import os
 import re
 from collections.abc import Sequence
 
+from torchdoctor.core.disk import DELETED_FOLDER
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.text import command, quote
+from torchdoctor.core.text import quote
 from torchdoctor.installs import discover, plain
 from torchdoctor.installs.model import Install, World
 from torchdoctor.installs.programs import expand_home, on_path
@@ -14,7 +16,7 @@ _MAX_GUESSES = 3
 
 
 def installs_named(world: World, paths: Sequence[str], verb: str) -> list[Install]:
-    """`paths` have been resolved. `verb` is the command that messages suggest."""
+    """`paths` have been resolved. `verb` is the command that messages suggest, as shell text."""
     if not paths:
         installs = discover.without_paths(world)
         if not installs:
@@ -33,7 +35,7 @@ def resolve(world: World, path: str, verb: str) -> str:
     """The absolute path inside the sysroot, or an error that says what was probably meant."""
     view = world.view
     spellings = [path]
-    if view.disk.sysroot and path:
+    if view.disk.sysroot and path and (os.path.isabs(path) or view.cwd != DELETED_FOLDER):
         spellings.insert(0, view.disk.inside(os.path.abspath(path)) or path)
     for spelling in spellings:
         if view.find(spelling) or view.is_link(spelling):
@@ -73,8 +75,9 @@ def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
         view.stat(path)
     except PermissionError:
         problem = f"this user may not open {path}"
-    except OSError:
-        pass
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            problem = f"{path} cannot be opened: {error.strerror}"
     # "$R_LIBS/torch/lib" with a list in R_LIBS puts the ending on the last entry only.
     *firsts, last = path.split(":")
     ending = last[last.rfind("/torch") :] if "/torch" in last else ""
@@ -95,7 +98,7 @@ def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
             hint = f"For the program of that name: torchdoctor {verb} {quote(program)}"
         return TorchDoctorError(problem, hint)
     for install in meant[: 1 if firsts else None] or discover.without_paths(world):
-        hints.append(f"Did you mean: {command('torchdoctor', verb, install.root)}")
+        hints.append(f"Did you mean: torchdoctor {verb} {quote(install.root)}")
     if path == "torch" and not hints:
         hints.append(f"To have torch found for you, give no path: torchdoctor {verb}")
     return TorchDoctorError(problem, *hints)

@@ -28,6 +28,10 @@ def report_lines(report: Report) -> Iterator[Line]:
     for item in report.skipped:
         yield [("not checked", "bold"), f" ({item.check}): {item.reason}"]
     yield _summary(report, is_forecast)
+    errors = (finding for finding in report.findings if finding.severity == "error")
+    if stubborn := next((error for error in errors if not _is_curable(error)), None):
+        yield f"To read more: torchdoctor explain {stubborn.rule}"
+        yield "For a report to send to a help desk, add --format markdown."
 
 
 def paragraphs(findings: Iterable[Finding]) -> Iterator[Line]:
@@ -60,6 +64,10 @@ def _remedy(label: str, remedy: Remedy) -> Iterator[Line]:
         yield [" " * _INDENT, (remedy.command, "bold")]
 
 
+def _is_curable(finding: Finding) -> bool:
+    return any(remedy.automatic for remedy in finding.remedies)
+
+
 def _summary(report: Report, is_forecast: bool) -> Line:
     findings = report.findings
     tally = Counter(finding.severity for finding in findings)
@@ -68,7 +76,7 @@ def _summary(report: Report, is_forecast: bool) -> Line:
     text = ", ".join(parts)
     text = f"That would leave {text.lower()}" if is_forecast else text
     problems = [finding for finding in findings if finding.severity != "note"]
-    curable = sum(any(remedy.automatic for remedy in finding.remedies) for finding in problems)
+    curable = sum(map(_is_curable, problems))
     if curable:
         share = "which" if curable == len(findings) else f"{curable} of which"
         text += f", {share} `torchdoctor fix` can repair"
