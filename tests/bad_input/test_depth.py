@@ -78,3 +78,10 @@ def test_a_pattern_that_goes_round_in_symlinks(shell, build):
     shell.use_r()
     shell.env["R_LIBS"] = f"{build.folder}/maze{'/*' * 30}/none:{build.folder}/maze{'/.' * DEPTH}/*"
     assert "no torch install was found" in user.run(shell, "scan").stderr
+
+
+@pytest.mark.real
+def test_a_folder_in_which_each_file_loads_a_thousand_others(shell, build):
+    first = chain(build, last_needs=0)
+    result = user.run(shell, "scan", first.parent)
+    assert result.returncode == 0 and "more libraries than one scan keeps" in result.stdout

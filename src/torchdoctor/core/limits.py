@@ -27,6 +27,9 @@ KEPT_TEXT = 1 << 21  # characters
 KEPT_BLOCKS = 16  # for each file
 OPEN_FILES = 128
 
+# The libraries in all the processes of a folder's files. The files past it are listed as skipped.
+KEPT_OBJECTS = 20_000
+
 # ld.so.cache
 CACHE_BYTES = 8 << 20
 CACHE_ENTRIES = 1 << 16

@@ -18,6 +18,7 @@ Read = Callable[[int, int], bytes]  # (offset, length) to at most that many byte
 MAX_TABLE_BYTES = 512 << 20
 MAX_DYNAMIC_BYTES = 16 << 20
 _BLOCK = 4096
+_DYNAMIC = "dynamic section"
 
 
 class ElfError(Exception):
@@ -158,16 +159,17 @@ class ElfImage:
         segment = self.segment(c.PT_DYNAMIC)
         if segment is None or not segment.p_filesz:
             return ()
-        record = self.layout.dynamic_entry
-        length = min(segment.p_filesz // record.size, limits.DYNAMIC_ENTRIES + 1) * record.size
-        entries = []
-        for tag, value in record.iter_unpack(self.at(segment.p_vaddr, length, "dynamic section")):
-            if tag == c.DT_NULL:
-                break
-            entries.append((tag, value))
-        if len(entries) > limits.DYNAMIC_ENTRIES:
-            raise past_limit(limits.DYNAMIC_ENTRIES, "dynamic entries")
-        return tuple(entries)
+        # The loader goes by that DT_NULL, whatever size the segment claims.
+        record, start = self.layout.dynamic_entry, self.offset_of(segment.p_vaddr, _DYNAMIC)
+        entries: list[tuple[int, int]] = []
+        while len(entries) <= limits.DYNAMIC_ENTRIES:
+            at = start + len(entries) * record.size
+            count = max(1, min(_BLOCK - at % _BLOCK, self.size - at) // record.size)
+            for tag, value in record.iter_unpack(self.read(at, count * record.size, _DYNAMIC)):
+                if tag == c.DT_NULL:
+                    return tuple(entries)
+                entries.append((tag, value))
+        raise past_limit(limits.DYNAMIC_ENTRIES, "dynamic entries")
 
     @cached_property
     def tags(self) -> dict[int, int]:

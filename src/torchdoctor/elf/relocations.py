@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfImage, past_limit, positions
+from torchdoctor.elf.image import ElfError, ElfImage, past_limit, positions
 
 
 class Use(enum.Enum):
@@ -25,6 +25,24 @@ _USES = {
 }
 _BITS = {use: 1 << number for number, use in enumerate(Use)}
 _CHUNK = 1 << 16  # relocations
+
+
+def check_relocation_tags(image: ElfImage) -> None:
+    """Raises ElfError where the loader would crash on them. No table is read."""
+    tags, kind = image.tags, image.tags.get(c.DT_PLTREL)
+    has_only_rela = image.header.e_machine in (c.EM_X86_64, c.EM_AARCH64)
+    is_sound = kind is None or (
+        kind in ((c.DT_RELA,) if has_only_rela else (c.DT_RELA, c.DT_REL))
+        and {c.DT_JMPREL, c.DT_PLTRELSZ} <= tags.keys()
+    )
+    if tags.get(c.DT_RELA):
+        is_sound &= c.DT_RELASZ in tags and tags.get(c.DT_RELAENT) == 3 * image.layout.bits // 8
+    if not is_sound:
+        raise ElfError("has damaged dynamic entries for its relocations")
+    for address, length, _ in _tables(image):
+        if length:
+            image.offset_of(address, "relocations")
+            image.offset_of(address + length - 1, "relocations")
 
 
 class Relocations:
@@ -74,7 +92,7 @@ class Relocations:
     def _infos(self) -> Iterator["array[int]"]:
         """The r_info values, in file order."""
         image, layout = self._image, self._image.layout
-        width, tables = layout.bits // 8, list(self._tables())
+        width, tables = layout.bits // 8, list(_tables(image))
         if sum(length // (words * width) for _, length, words in tables) > limits.RELOCATIONS:
             raise past_limit(limits.RELOCATIONS, "relocations")
         for address, length, words in tables:
@@ -83,17 +101,19 @@ class Relocations:
                 data = image.at(address + at, min(step, length - at), "relocations")
                 yield layout.column(layout.word, data, width, words * width)
 
-    def _tables(self) -> Iterator[tuple[int, int, int]]:
-        tags = self._image.tags
-        for start, size, count, words in (
-            (c.DT_RELA, c.DT_RELASZ, c.DT_RELACOUNT, 3),
-            (c.DT_REL, c.DT_RELSZ, c.DT_RELCOUNT, 2),
-        ):
-            if start in tags:
-                # The leading relative relocations name no symbol, and are most of the table.
-                length = tags.get(size, 0)
-                skipped = min(length, tags.get(count, 0) * words * self._image.layout.bits // 8)
-                yield tags[start] + skipped, length - skipped, words
-        if c.DT_JMPREL in tags:
-            words = 2 if tags.get(c.DT_PLTREL) == c.DT_REL else 3
-            yield tags[c.DT_JMPREL], tags.get(c.DT_PLTRELSZ, 0), words
+
+def _tables(image: ElfImage) -> Iterator[tuple[int, int, int]]:
+    """The address, the length and the words to an entry of each."""
+    tags = image.tags
+    for start, size, count, words in (
+        (c.DT_RELA, c.DT_RELASZ, c.DT_RELACOUNT, 3),
+        (c.DT_REL, c.DT_RELSZ, c.DT_RELCOUNT, 2),
+    ):
+        if start in tags:
+            # The leading relative relocations name no symbol, and are most of the table.
+            length = tags.get(size, 0)
+            skipped = min(length, tags.get(count, 0) * words * image.layout.bits // 8)
+            yield tags[start] + skipped, length - skipped, words
+    if c.DT_JMPREL in tags:
+        words = 2 if tags.get(c.DT_PLTREL) == c.DT_REL else 3
+        yield tags[c.DT_JMPREL], tags.get(c.DT_PLTRELSZ, 0), words

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfImage, past_limit
+from torchdoctor.elf.image import ElfError, ElfImage, past_limit
 from torchdoctor.elf.strings import LinkageNames
 
 
@@ -57,14 +57,18 @@ def read_versions(image: ElfImage) -> Versions:
 
 def _defined(image: ElfImage, name: LinkageNames) -> Iterator[Version]:
     for address, fields in _chain(image, image.tags.get(c.DT_VERDEF), "HHHHIII"):
-        _, vd_flags, vd_ndx, _, vd_hash, vd_aux, _ = fields
+        vd_version, vd_flags, vd_ndx, _, vd_hash, vd_aux, _ = fields
+        _check_format(vd_version)
         (vda_name,) = image.layout.record("I").unpack(image.at(address + vd_aux, 4, "versions"))
         yield Version(name(vda_name), vd_hash, vd_ndx & 0x7FFF, vd_flags)
 
 
 def _needed(image: ElfImage, name: LinkageNames) -> Iterator[Version]:
     count = 0
-    for address, (_, _, vn_file, vn_aux, _) in _chain(image, image.tags.get(c.DT_VERNEED), "HHIII"):
+    for address, fields in _chain(image, image.tags.get(c.DT_VERNEED), "HHIII"):
+        vn_version, _, vn_file, vn_aux, _ = fields
+        if not count:  # the loader looks at the first only
+            _check_format(vn_version)
         file = name(vn_file)
         for _, (vna_hash, flags, other, vna_name, _) in _chain(image, address + vn_aux, "IHHII"):
             count += 1
@@ -72,6 +76,11 @@ def _needed(image: ElfImage, name: LinkageNames) -> Iterator[Version]:
                 raise past_limit(limits.VERSIONS, "versions")
             hidden = bool(other & c.VERSYM_HIDDEN)
             yield Version(name(vna_name), vna_hash, other & 0x7FFF, flags, file, hidden)
+
+
+def _check_format(number: int) -> None:
+    if number != 1:
+        raise ElfError("has damaged version records")
 
 
 def _chain(

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from torchdoctor.core import limits
 from torchdoctor.core.findings import Skipped
+from torchdoctor.core.text import count
 from torchdoctor.installs.hosts import NO_HOST, choose_host, plain_program
 from torchdoctor.installs.late import load_late
 from torchdoctor.installs.model import Absence, Host, Install, Session, World
@@ -38,11 +40,21 @@ def sessions(world: World, install: Install, hosting: Hosting) -> Iterator[Sessi
     if host is None and hosting.earlier:  # something has to have opened them
         host = plain_program(world)
     targets = _targets(world, install, host, hosting.host == NO_HOST)
-    for target in targets:
+    kept = 0
+    for number, target in enumerate(targets, 1):
         elf = world.store.find(target)
         # Among a folder's files, a program is its own host: it cannot be loaded into another.
         is_own_host = len(targets) > 1 and elf is not None and elf.is_program
-        yield _session(world, install, None if is_own_host else host, target, hosting)
+        session = _session(world, install, None if is_own_host else host, target, hosting)
+        kept += len(session.all_objects)
+        if kept > limits.KEPT_OBJECTS and (left := targets[number:]):
+            reason = (
+                f"{count(len(left), 'file')} from {left[0]} on; those before it load more "
+                "libraries than one scan keeps, so name these in another"
+            )
+            yield replace(session, skipped=(*session.skipped, Skipped("loading", reason)))
+            return
+        yield session
 
 
 def _targets(world: World, install: Install, host: Host | None, one_by_one: bool) -> Sequence[str]:

@@ -10,10 +10,12 @@ from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.identify import describe_content
 from torchdoctor.elf.image import ElfError, ElfImage
 from torchdoctor.elf.notes import align_up, minimum_kernel
+from torchdoctor.elf.relocations import check_relocation_tags
 from torchdoctor.loader.defects import ABSENT, Defect, Effect, Kind, fatal
 from torchdoctor.loader.settings import Settings
 
 _OSABI_SYSV, _OSABI_GNU = 0, 3
+_ADDRESS_SPACE = 1 << 48
 _BAD_HEADER = "has an ELF header that this loader does not accept"
 
 
@@ -83,8 +85,11 @@ def judge_content(elf: ElfFile, settings: Settings) -> Defect | None:
         return fatal(Kind.TRUNCATED, cut, "ELF load command past end of file")
     if end > align_up(size, settings.page_size):
         return fatal(Kind.TRUNCATED, cut, "Bus error")
+    if any(load.p_memsz >= _ADDRESS_SPACE for load in elf.image.loads):
+        return fatal(Kind.DAMAGED, "has a segment larger than any memory", "failed to map segment")
     try:
         _ = elf.linkage, elf.versions
+        check_relocation_tags(elf.image)
     except ElfError as error:
         return fatal(Kind.TRUNCATED, cut) if end > size else fatal(Kind.DAMAGED, str(error))
     # The rest of a page that is partly there reads as zeros.
