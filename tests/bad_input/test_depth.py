@@ -9,9 +9,9 @@ from tests.bad_input import user
 DEPTH = 1000
 
 
-def chain(build, last_needs):
+def chain(build, last_needs, rpath="$ORIGIN"):
     """lib0000.so needs lib0001.so, and so on."""
-    first = build.lib("lib/lib0000.so", needs=["lib0001.so"], rpath="$ORIGIN")
+    first = build.lib("lib/lib0000.so", needs=["lib0001.so"], rpath=rpath)
     for number in range(1, DEPTH):
         needed = b"lib%04d" % (number + 1 if number + 1 < DEPTH else last_needs)
         data = first.read_bytes().replace(b"lib0000", b"library").replace(b"lib0001", needed)
@@ -78,6 +78,13 @@ def test_a_pattern_that_goes_round_in_symlinks(shell, build):
     shell.use_r()
     shell.env["R_LIBS"] = f"{build.folder}/maze{'/*' * 30}/none:{build.folder}/maze{'/.' * DEPTH}/*"
     assert "no torch install was found" in user.run(shell, "scan").stderr
+
+
+@pytest.mark.real
+def test_a_chain_in_which_each_library_tries_the_folders_of_all_before_it(shell, build):
+    first = chain(build, last_needs=0, rpath="$ORIGIN/absent")
+    shell.env["LD_LIBRARY_PATH"] = first.parent
+    assert shell.load_error(first) == "" and user.scan(shell, first)["ok"]
 
 
 @pytest.mark.real

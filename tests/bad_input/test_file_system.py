@@ -132,6 +132,7 @@ def test_symlink_loops(shell, build, top):
     assert "libx.so" in shell.load_error(top)
     assert "is a loop of symlinks" in user.run(shell, "scan", top.parent).stdout
     assert "is a loop of symlinks" in user.messages(user.scan(shell, loop))[0]
+    assert "levels of symbolic links" in user.run(shell, "scan", loop / "below").stderr
 
 
 @needs_file_modes

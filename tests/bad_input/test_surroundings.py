@@ -136,3 +136,5 @@ def test_a_working_folder_that_has_been_deleted(shell, build, torch):
     assert shell.paste(f"{line} {torch}").returncode == 1
     result = shell.paste(f"{line} lib")
     assert result.returncode == 2 and "lib does not exist" in result.stderr
+    result = shell.paste(f"{line} /torch --host lib --sysroot {torch.parent}")
+    assert result.returncode == 2 and "the host lib was not found" in result.stderr

@@ -76,6 +76,8 @@ def test_printed_commands_can_be_pasted(shell, build, name):
     assert shell.run(r, lantern).returncode == 0
     shell.paste(printed(fixed, "undo"))
     assert shell.run(r, lantern).returncode == 1
+    mistyped = user.run(shell, "why", name, f"{torch.parent}:/other/torch")
+    assert "Nothing asks" in shell.paste(mistyped.stderr.partition("Did you mean: ")[2]).stdout
     assert not (build.folder / "ran").exists()
 
 

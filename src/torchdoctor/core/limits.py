@@ -1,4 +1,4 @@
-"""The limits on size and depth. docs/bad-input.md has the largest real value beside each."""
+"""The limits on size and depth. docs/bad-input.md sets them beside real values."""
 
 # One ELF file
 PROGRAM_HEADERS = 1 << 11
@@ -12,6 +12,7 @@ IMPORTS = 1 << 18
 IMPORT_BYTES = 16 << 20  # their names
 INDEXED_BYTES = 1 << 28  # all names, where the file's own hash table cannot be used
 NAMESAKES = 255  # in such a file
+TABLE_BYTES = 512 << 20  # any one read; only the editor's come near it
 RELOCATIONS = 1 << 22  # apart from the leading relative ones
 SPECIAL_VARIABLES = 1 << 14  # copied into a program, or in static TLS
 UNBOUND_SYMBOLS = 1 << 13  # that are reported, of each severity
@@ -27,8 +28,9 @@ KEPT_TEXT = 1 << 21  # characters
 KEPT_BLOCKS = 16  # for each file
 OPEN_FILES = 128
 
-# The libraries in all the processes of a folder's files. The files past it are listed as skipped.
-KEPT_OBJECTS = 20_000
+# What it keeps of its processes
+KEPT_ATTEMPTS = 100_000  # in one. Past it, places where nothing was found are not recorded.
+KEPT_OBJECTS = 20_000  # in all those of a folder's files. The files past it are listed as skipped.
 
 # ld.so.cache
 CACHE_BYTES = 8 << 20

@@ -15,7 +15,7 @@ from torchdoctor.elf import constants as c
 
 Read = Callable[[int, int], bytes]  # (offset, length) to at most that many bytes
 
-MAX_TABLE_BYTES = 512 << 20
+MAX_TABLE_BYTES = limits.TABLE_BYTES
 MAX_DYNAMIC_BYTES = 16 << 20
 _BLOCK = 4096
 _DYNAMIC = "dynamic section"

@@ -20,6 +20,8 @@ from torchdoctor.loader.faults import Fault, GlibcBuildOnMusl
 from torchdoctor.loader.process import Mode
 from torchdoctor.loader.start import NotModelled, start
 
+_ATTEMPTS_TO_AN_OBJECT = 10  # by the memory that they take
+
 
 @dataclass(frozen=True)
 class Earlier:
@@ -46,7 +48,8 @@ def sessions(world: World, install: Install, hosting: Hosting) -> Iterator[Sessi
         # Among a folder's files, a program is its own host: it cannot be loaded into another.
         is_own_host = len(targets) > 1 and elf is not None and elf.is_program
         session = _session(world, install, None if is_own_host else host, target, hosting)
-        kept += len(session.all_objects)
+        attempts = sum(len(lookup.attempts) for _, lookup in session.lookups())
+        kept += len(session.all_objects) + attempts // _ATTEMPTS_TO_AN_OBJECT
         if kept > limits.KEPT_OBJECTS and (left := targets[number:]):
             reason = (
                 f"{count(len(left), 'file')} from {left[0]} on; those before it load more "

@@ -144,6 +144,8 @@ class LinkMap:
         setuid_only = kind == "preload" and self._settings.secure and "/" not in name
         attempts = self.search.find(requester, name, setuid_only)
         self._attempts += len(attempts) + sum(len(attempt.path) for attempt in attempts) // 512
+        if self._attempts > limits.KEPT_ATTEMPTS:
+            attempts = [*filter(_met_something, attempts[:-1]), attempts[-1]]
         last = attempts[-1]
         if last.defect is None:
             if loaded := self._by_identity.get(self._store.view.stat(last.path).identity):
@@ -182,6 +184,10 @@ class LinkMap:
         # The kernel maps the program and the loader, so the loader never learns their inodes.
         if loaded.place.via not in ("program", "interpreter"):
             self._by_identity[loaded.file.identity] = loaded
+
+
+def _met_something(attempt: Attempt) -> bool:
+    return attempt.defect is None or attempt.defect.kind is not Kind.ABSENT
 
 
 def _fault_of(lookup: Lookup) -> Fault | None:
