@@ -58,7 +58,20 @@ def test_colour_is_for_terminals_and_no_color_turns_it_off(shell, build, words):
     plain = on_terminal([TORCHDOCTOR, *words], shell.env | {"NO_COLOR": "1"})
     logged = shell.cli(*words)
     assert "\x1b[" in coloured
-    assert re.sub(r"\x1b\[[0-9;]*m", "", coloured) == plain == logged.stdout + logged.stderr
+    assert re.sub(r"\x1b\[[0-9;]*m", "", coloured) == plain
+    assert plain.split() == (logged.stdout + logged.stderr).split()
+
+
+def test_a_terminal_breaks_sentences_between_words_and_a_log_does_not(shell, build):
+    shell.use_r()
+    torch = founding.r_torch(build, "a folder whose name has spaces and is rather long/torch")
+    shown = on_terminal([TORCHDOCTOR, "scan", torch], shell.env | {"NO_COLOR": "1"})
+    logged = shell.cli("scan", torch).stdout
+    (command,) = (line for line in logged.splitlines() if "  torchdoctor fix" in line)
+    assert len(command) > 80 and command in shown.splitlines()
+    assert not [line for line in shown.splitlines() if len(line) > 80 and "/" not in line]
+    sentence = "liblantern.so needs libcudart.so.12, which is not on its search path"
+    assert sentence in logged and sentence not in shown
 
 
 @needs_tool("bash")

@@ -20,8 +20,9 @@ def print_report(report: "Report", report_format: Format) -> int:
     """Gives the exit status."""
     if report_format == "text":
         from torchdoctor.report.text import report_lines
+        from torchdoctor.report.wrapping import fitted
 
-        show(report_lines(report))
+        show(fitted(report_lines(report), sys.stdout))
         if report.findings:
             _say_how_to_call_us()
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.text import count, listing
 from torchdoctor.report.terminal import Line
+from torchdoctor.report.wrapping import Prose
 
 KIND_NAMES = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}
 _GOOD, _BAD, _UNKNOWN = "bold green", "bold red", "bold"
@@ -12,9 +13,10 @@ _GOOD, _BAD, _UNKNOWN = "bold green", "bold red", "bold"
 
 def headline(diagnosis: Diagnosis, is_forecast: bool) -> Iterator[Line]:
     will = "would then" if is_forecast else "will"
-    yield [f"{_title(diagnosis)} ", _verdict(diagnosis, will), "."]
+    verdict, style = _verdict(diagnosis, will)
+    yield Prose(_title(diagnosis), (f" {verdict}", style), ".")
     if diagnosis.sessions:
-        yield _context(diagnosis)
+        yield Prose(_context(diagnosis))
 
 
 def _verdict(diagnosis: Diagnosis, will: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from torchdoctor.core.text import command, count, listing, size
 from torchdoctor.repair.outcome import Outcome
 from torchdoctor.report.headline import headline
 from torchdoctor.report.terminal import Line
+from torchdoctor.report.wrapping import Prose
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _INDENT = 12
@@ -26,8 +27,8 @@ def report_lines(report: Report) -> Iterator[Line]:
         yield from paragraphs(diagnosis.findings)
         yield ""
     for item in report.skipped:
-        yield [("not checked", "bold"), f" ({item.check}): {item.reason}"]
-    yield _summary(report, is_forecast)
+        yield Prose(("not checked", "bold"), f" ({item.check}): {item.reason}", indent=2)
+    yield Prose(_summary(report, is_forecast))
     errors = (finding for finding in report.findings if finding.severity == "error")
     if stubborn := next((error for error in errors if not _is_curable(error)), None):
         yield f"To read more: torchdoctor explain {stubborn.rule}"
@@ -46,7 +47,7 @@ def paragraphs(findings: Iterable[Finding]) -> Iterator[Line]:
 def finding_lines(finding: Finding) -> Iterator[Line]:
     yield _heading(finding)
     for label, text in finding.evidence:
-        yield [(f"  {label}".ljust(_INDENT), "dim"), text]
+        yield Prose((f"  {label}".ljust(_INDENT), "dim"), text, indent=_INDENT)
     first = "if needed" if finding.severity == "note" else "fix"
     for number, remedy in enumerate(finding.remedies):
         yield from _remedy("or" if number else first, remedy)
@@ -54,12 +55,13 @@ def finding_lines(finding: Finding) -> Iterator[Line]:
 
 def _heading(finding: Finding) -> Line:
     kind = f"{finding.severity}[{finding.rule}]"
-    return [(kind, _STYLES[finding.severity]), ": ", (finding.message, "bold")]
+    return Prose((kind, _STYLES[finding.severity]), ": ", (finding.message, "bold"), indent=4)
 
 
 def _remedy(label: str, remedy: Remedy) -> Iterator[Line]:
     label = "also" if remedy.is_additional else label
-    yield [(f"  {label}".ljust(_INDENT), "green"), remedy.text + ":" * bool(remedy.command)]
+    text = remedy.text + ":" * bool(remedy.command)
+    yield Prose((f"  {label}".ljust(_INDENT), "green"), text, indent=_INDENT)
     if remedy.command:
         yield [" " * _INDENT, (remedy.command, "bold")]
 
@@ -68,7 +70,7 @@ def _is_curable(finding: Finding) -> bool:
     return any(remedy.automatic for remedy in finding.remedies)
 
 
-def _summary(report: Report, is_forecast: bool) -> Line:
+def _summary(report: Report, is_forecast: bool) -> str:
     findings = report.findings
     tally = Counter(finding.severity for finding in findings)
     parts = [count(tally[level], level) for level in SEVERITIES if tally[level]]
@@ -96,10 +98,10 @@ def _changes(report: FixReport) -> Iterator[Line]:
     else:
         yield "Nothing was changed: nothing needs it."
     for change, text in outcome.changes:
-        yield f"  {text}"
+        yield Prose(f"  {text}", indent=2)
         yield [(f"    {change.path}", "dim")]
     for caveat in _grouped_caveats(outcome):
-        yield [("note", _STYLES["note"]), f": {caveat}"]
+        yield Prose(("note", _STYLES["note"]), f": {caveat}", indent=2)
     for remedy in outcome.follow_ups:
         yield from _remedy("also", remedy)
     if report.dry_run and outcome.changes:
