@@ -84,7 +84,7 @@ class _Header(ZipInfo):
 
     def _encodeFilenameFlags(self) -> tuple[bytes, int]:
         flag = _UTF8_NAME if self.encoding == "utf-8" else 0
-        return self.orig_filename.encode(self.encoding), self.flag_bits | flag
+        return self.orig_filename.encode(self.encoding), self.flag_bits & ~_UTF8_NAME | flag
 
 
 def _without_zip64(extra: bytes) -> bytes:

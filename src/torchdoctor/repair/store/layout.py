@@ -81,9 +81,12 @@ def listdir(folder: str) -> list[str]:
 
 def real_path(path: str) -> str:
     try:
+        os.stat(path)
+    except OSError as error:
+        if error.errno == errno.ELOOP:  # realpath would go on, and recurse before Python 3.13
+            raise
+    try:
         return os.path.realpath(path)
-    except RecursionError:  # Python follows a chain of links far past the kernel's limit
-        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path) from None
     except FileNotFoundError:
         raise TorchDoctorError(
             "the working directory no longer exists", f"Give the full path in place of {path}"
