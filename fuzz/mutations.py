@@ -15,6 +15,10 @@ _WORDS = [
     *(b"/", b"../", b"*", b"*/", b"[", b"]", b"[z-a]", b"{", b"}", b"(", b"${", b"$ORIGIN", b"%s"),
     *(b"-1", b"0", b"9" * 5000, "\N{SUPERSCRIPT TWO}".encode(), b"true", b"[]", b"{}", b'""'),
 ]
+_STRINGS = [
+    *(b"", b" ", b"0", b"1.", b".", b"1.2.3", b"9" * 4000, "\N{SUPERSCRIPT TWO}".encode(), b"-x"),
+    *(b"/", b"*", b"**", b"[", b"[z-a]", b"{name}", b"{0}", b"..", rb"\u0000", rb"\u001b[2J"),
+]
 _VALUES = [
     *(None, True, 0, -1, 1 << 64, -(10**400), 10**400, 1.5, float("nan"), [], {}, [None], [[]]),
     *({"": None}, "", " ", "\0", "\ud800", "\udcff", "\x1b[2J", "/", "9" * 5000, "a/" * 3000),
@@ -48,6 +52,14 @@ def replace_word(data: bytes, random: Random) -> bytes:
     return b"".join(words) + data[1 << 16 :]
 
 
+def replace_string(data: bytes, random: Random) -> bytes:
+    """Leaves TOML or Python well formed, so that the value gets to where it is used."""
+    if not (strings := list(re.finditer(rb"""(?<== )\[?["']([^"'\n]*)""", data[: 1 << 16]))):
+        return replace_word(data, random)
+    start, end = random.choice(strings).span(1)
+    return data[:start] + random.choice(_STRINGS) + data[end:]
+
+
 def repeat(data: bytes, random: Random) -> bytes:
     """Shows up recursion, and any work that grows faster than the input."""
     at = _busy_place(data, random)
@@ -79,7 +91,7 @@ def suited_to(data: bytes) -> list[Mutation]:
         return [*[set_field] * 8, *[copy_field] * 3, cut]
     if data.startswith((b"{", b"[{")):
         return [*[replace_value] * 10, replace_word, repeat]
-    return [*[replace_word] * 5, *[repeat] * 3, cut]
+    return [*[replace_word] * 3, *[replace_string] * 3, *[repeat] * 3, cut]
 
 
 def mutated(data: bytes, random: Random) -> bytes:
