@@ -7,8 +7,10 @@ from fixtures import founding
 from fixtures.builder import Builder
 from fuzz.commands import Root, shown
 from fuzz.harness import Parser
-from torchdoctor.checks.verdict import Verdict, encode, merge
-from torchdoctor.evidence.srun import Round, as_lines, replies_in
+from torchdoctor.checks.verdict import Verdict, encode
+from torchdoctor.checks.verdict_groups import merge
+from torchdoctor.evidence.srun import Round
+from torchdoctor.evidence.task_output import as_lines, replies_in
 from torchdoctor.node.slurm import compress_hosts, expand_hosts, gpus_by_node
 from torchdoctor.report import preflight as wording
 

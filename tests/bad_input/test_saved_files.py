@@ -12,7 +12,7 @@ from torchdoctor import TorchDoctorError
 from torchdoctor.checks.diff import differences
 from torchdoctor.checks.verdict import Verdict, decode, encode
 from torchdoctor.core.findings import Finding
-from torchdoctor.evidence.srun import replies_in
+from torchdoctor.evidence.task_output import replies_in
 from torchdoctor.node.documents import Record, read_document
 from torchdoctor.node.saved import read_saved_node
 from torchdoctor.node.slurm import expand_hosts, gpus_by_node

@@ -3,9 +3,11 @@
 import itertools
 import random
 
-from torchdoctor.checks.verdict import Verdict, decode, encode, merge
+from torchdoctor.checks.verdict import Verdict, decode, encode
+from torchdoctor.checks.verdict_groups import merge
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Skipped
-from torchdoctor.evidence.srun import Round, as_lines, replies_in
+from torchdoctor.evidence.srun import Round
+from torchdoctor.evidence.task_output import as_lines, replies_in
 from torchdoctor.report.preflight import exclusion_lines, groups_json, verdict_lines
 
 SUBJECT = "PyTorch 2.7.1 in /project/venv"

@@ -4,15 +4,8 @@ import re
 import pytest
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.node.gpus import (
-    Demand,
-    DriverFile,
-    Gpu,
-    GpuFacts,
-    gpu_facts_from_json,
-    gpu_facts_to_json,
-    needed_gpus,
-)
+from torchdoctor.node.gpus import Demand, DriverFile, Gpu, GpuFacts, needed_gpus
+from torchdoctor.node.saved import gpu_facts_from_json, gpu_facts_to_json
 
 
 def test_facts_survive_json():

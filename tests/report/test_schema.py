@@ -12,7 +12,8 @@ from tests import job_support
 from tests.report.rendered import visible
 from tests.report.schema import PUBLISHED, STRICT, valid
 from tests.support import doctor, doctor_json
-from torchdoctor.checks.verdict import Group, Verdict
+from torchdoctor.checks.verdict import Verdict
+from torchdoctor.checks.verdict_groups import Group
 from torchdoctor.report.markdown import ticket
 from torchdoctor.report.preflight import groups_json, verdict_json, verdict_of
 

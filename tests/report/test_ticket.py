@@ -13,7 +13,8 @@ from fixtures import founding, gpu
 from tests import job_support
 from tests.report.rendered import HOSTILE, headings, visible
 from torchdoctor.checks.diff import differences
-from torchdoctor.checks.verdict import Group, Verdict
+from torchdoctor.checks.verdict import Verdict
+from torchdoctor.checks.verdict_groups import Group
 from torchdoctor.core.text import printable
 from torchdoctor.node.documents import Record
 from torchdoctor.report.diff import diff_json

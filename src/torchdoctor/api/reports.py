@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from torchdoctor.checks.examine import Diagnosis
-from torchdoctor.core.findings import Finding, Skipped
+from torchdoctor.core.findings import Finding, Skipped, any_fails
 
 if TYPE_CHECKING:
     from torchdoctor.node.gpus import GpuFacts
@@ -29,8 +29,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        failing = ("error", "warning") if self.strict else ("error",)
-        return all(finding.severity not in failing for finding in self.findings)
+        return not any_fails(self.findings, self.strict)
 
 
 @dataclass(frozen=True)
@@ -48,3 +47,8 @@ class PreflightReport(Report):
     @property
     def ok(self) -> bool:
         return super().ok and not (self.strict and self.unchecked)
+
+
+def is_forecast(report: Report) -> bool:
+    """Whether its findings are those of changes that have not been made."""
+    return isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)

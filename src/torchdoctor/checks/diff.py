@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchdoctor.core import limits
-from torchdoctor.core.filesystem import ancestors
 from torchdoctor.core.names import stem
+from torchdoctor.core.paths import ancestors
 from torchdoctor.core.text import listing, size
+from torchdoctor.core.versions import dotted, numbers
+from torchdoctor.loader.objects import VIA_NAMES
 from torchdoctor.node.documents import Record, recorded_variables
-from torchdoctor.node.gpus import dotted, numbers
 from torchdoctor.node.saved import recorded_cpu, recorded_gpus
 
 # In the order in which they are shown.
@@ -30,8 +31,6 @@ _TOPIC_OF_RULE = {
 }
 # Those that differ between any two users, or that another topic already tells of.
 _UNTELLING = ("HOME", "PATH", "MODULEPATH", "LOADEDMODULES", "SLURM_TMPDIR", "EBROOT", "EBVERSION")
-_VIA = {"rpath": "RPATH", "runpath": "RUNPATH", "ld_library_path": "LD_LIBRARY_PATH"}
-_VIA |= {"cache": "the loader cache", "default": "a default folder"}
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ def _library(loaded: Record, homes: set[str]) -> tuple[str, _Fact]:
     home = next(filter(homes.__contains__, ancestors(path[: limits.PATH_BYTES])), None)
     place = path.removeprefix(home) if home else real
     shown = path
-    if via := _VIA.get(loaded.text("via")):
+    if via := VIA_NAMES.get(loaded.text("via")):
         shown += f" ({via})"
     if os.path.basename(real) != os.path.basename(path):
         shown += f", which is {os.path.basename(real)}"

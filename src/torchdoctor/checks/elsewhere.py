@@ -8,14 +8,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.checks.examine import Diagnosis
-from torchdoctor.core.findings import SEVERITIES, Evidence, Finding, Remedy, Severity, Skipped
+from torchdoctor.core.findings import (
+    Evidence,
+    Finding,
+    Remedy,
+    Severity,
+    Skipped,
+    worst_first,
+)
 from torchdoctor.core.text import count, listing
+from torchdoctor.core.versions import numbers
 from torchdoctor.elf import constants as c
 from torchdoctor.evidence.surroundings import Surroundings
 from torchdoctor.installs.model import Session, Step, World
 from torchdoctor.loader.faults import BadFile, MissingVersion, NotFound, UnboundSymbol
 from torchdoctor.loader.objects import Lookup
-from torchdoctor.node.gpus import numbers
 from torchdoctor.node.saved import SavedNode
 from torchdoctor.node.sites import is_below_any
 
@@ -47,8 +54,7 @@ def on_saved_node(
             f"not those on {saved.node.name}: {listing(borrowed)}"
         )
         skipped.append(Skipped("node-local libraries", reason))
-    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    return replace(diagnosis, findings=tuple(findings), skipped=tuple(skipped))
+    return replace(diagnosis, findings=tuple(worst_first(findings)), skipped=tuple(skipped))
 
 
 class _View:

@@ -20,7 +20,7 @@ from torchdoctor.checks import (
     versions,
 )
 from torchdoctor.checks.case import Case
-from torchdoctor.core.findings import SEVERITIES, Finding, Skipped
+from torchdoctor.core.findings import Finding, Skipped, worst_first
 from torchdoctor.core.text import count
 from torchdoctor.evidence.dossier import Dossier
 from torchdoctor.evidence.surroundings import Surroundings
@@ -94,7 +94,7 @@ def examine(world: World, install: Install, inquiry: Inquiry) -> Diagnosis:
         case = Case(session, Dossier(world, session), world.rules, inquiry.options)
         found += (replace(f, install=install.root) for check in _CHECKS for f in check(case))
     unique: dict[tuple[str, ...], Finding] = {}
-    for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
+    for finding in worst_first(found):
         if finding.rule not in inquiry.ignored:
             unique.setdefault(finding.key, finding)
     skipped = [item for session in modelled for item in session.skipped]

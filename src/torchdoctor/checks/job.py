@@ -11,7 +11,7 @@ from torchdoctor.checks.node.cpu import after_trial
 from torchdoctor.checks.node.examine import check_node
 from torchdoctor.checks.node.probe import DISAGREEMENT, probe
 from torchdoctor.checks.survey import check_rule_names
-from torchdoctor.core.findings import SEVERITIES, Evidence, Finding, Skipped
+from torchdoctor.core.findings import Evidence, Finding, Skipped, worst_first
 from torchdoctor.evidence.gpu.driver import ask_driver
 from torchdoctor.installs import arguments, discover
 from torchdoctor.installs.command import Launch, Unknown, follow
@@ -159,10 +159,9 @@ def _judged(subject: _Subject, job: Job, saved: SavedNode | None) -> Diagnosis:
     if subject.doubt:
         remark = "an error, if the job loads this install in this program"
         findings = [_softened(finding, remark) for finding in findings]
-    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return replace(
         diagnosis,
-        findings=tuple(finding for finding in findings if finding.rule not in ignored),
+        findings=tuple(found for found in worst_first(findings) if found.rule not in ignored),
         skipped=tuple(dict.fromkeys([*diagnosis.skipped, *subject.skipped])),
     )
 

@@ -14,10 +14,9 @@ from torchdoctor.elf.symbols import Symbol
 from torchdoctor.elf.versions import Version
 from torchdoctor.evidence.copies import Copy
 from torchdoctor.loader.faults import Fault, Mismatch, MissingVersion, UnboundSymbol
-from torchdoctor.loader.objects import LoadedObject, Place
+from torchdoctor.loader.objects import VIA_NAMES, LoadedObject, Place
 
 MAX_COPIES = 4
-_VIA = {"rpath": "RPATH", "runpath": "RUNPATH", "ld_library_path": "LD_LIBRARY_PATH"}
 
 
 def symbol_name(symbol: Symbol) -> str:
@@ -31,8 +30,7 @@ def symbol_list(symbols: Iterable[Symbol]) -> str:
 
 def place_name(place: Place, requester: LoadedObject | None = None) -> str:
     """As in "RUNPATH", or "RPATH of libtorch.so" where it is inherited."""
-    name = {"cache": "the loader cache", "default": "a default folder", "path": "its path"}
-    text = _VIA.get(place.via) or name.get(place.via, place.via)
+    text = VIA_NAMES.get(place.via, "its path" if place.via == "path" else place.via)
     is_inherited = place.owner and place.owner is not requester
     return f"{text} of {place.owner.file_name}" if place.owner and is_inherited else text
 

@@ -4,11 +4,10 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from torchdoctor.cli.declarations import Argument, Option
-from torchdoctor.cli.options import Format, ReportFormat
+from torchdoctor.cli.options import Format, ReportFormat, RuleFolders
 from torchdoctor.cli.output import as_json
 from torchdoctor.cli.status import ERRORS_FOUND
 from torchdoctor.core.errors import TorchDoctorError
@@ -27,9 +26,7 @@ def explain(
     log: Annotated[
         str | None, Option("--log", "A job's log, or - for standard input.", "FILE")
     ] = None,
-    folders: Annotated[
-        Sequence[str], Option("--rules", "A folder of your own rule files.", "DIR")
-    ] = (),
+    folders: RuleFolders = (),
     report_format: ReportFormat = "text",
 ) -> int:
     """Explain a rule, or the errors in a job's log.

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TextIO
 
 from torchdoctor import api
-from torchdoctor.checks.verdict import Group, Verdict, encode, merge
+from torchdoctor.checks.verdict import Verdict, encode
+from torchdoctor.checks.verdict_groups import Group, merge
 from torchdoctor.cli.bugs import describe_bug
 from torchdoctor.cli.guard import GRACE_SECONDS, guarded
 from torchdoctor.cli.handover import become
@@ -20,6 +21,7 @@ from torchdoctor.cli.status import COULD_NOT_RUN, ERRORS_FOUND
 from torchdoctor.core import shipped
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.evidence import srun
+from torchdoctor.evidence.task_output import as_lines
 from torchdoctor.node.job import Job
 from torchdoctor.report import preflight as wording
 from torchdoctor.report.terminal import Line, show, wants_colour
@@ -45,7 +47,7 @@ class Gate:
     save: str | None
 
     def answer_as_task(self) -> int:
-        sys.stdout.write(srun.as_lines(encode(self._here())))
+        sys.stdout.write(as_lines(encode(self._here())))
         return 0
 
     def run(self) -> int:

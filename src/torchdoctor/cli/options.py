@@ -42,6 +42,7 @@ Timeout = Annotated[
     float,
     Option("--timeout", f"The time limit; {DEFAULT_SECONDS} by default.", "SECONDS", _seconds),
 ]
+RuleFolders = Annotated[Sequence[str], Option("--rules", "A folder of your own rule files.", "DIR")]
 NodeFile = Annotated[
     str | None, Option("--node", "Check for the node that this file describes.", "FILE")
 ]
@@ -76,9 +77,7 @@ def _modelling(
     sysroot: Annotated[
         str | None, Option("--sysroot", "Take DIR, an unpacked image, as the root.", "DIR")
     ] = None,
-    rules: Annotated[
-        Sequence[str], Option("--rules", "A folder of your own rule files.", "DIR")
-    ] = (),
+    rules: RuleFolders = (),
     ignore: Annotated[Sequence[str], Option("--ignore", "Leave a rule out.", "RULE")] = (),
     strict: Annotated[bool, Option("--strict", "Let warnings fail too.")] = False,
 ) -> "Options":

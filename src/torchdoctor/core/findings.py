@@ -1,5 +1,6 @@
 """What a check has to say. Plain text only: markup is the business of reports."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -52,3 +53,12 @@ class Finding:
 class Skipped:
     check: str
     reason: str
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def any_fails(findings: Iterable[Finding], strict: bool) -> bool:
+    failing = ("error", "warning") if strict else ("error",)
+    return any(finding.severity in failing for finding in findings)

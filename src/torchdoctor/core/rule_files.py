@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from torchdoctor.core import limits
+from torchdoctor.core.decoding import decode_text
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import decode_text
 from torchdoctor.core.rule_formats import Site
 
 if sys.version_info >= (3, 11):

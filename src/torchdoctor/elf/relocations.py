@@ -7,7 +7,8 @@ from functools import cached_property
 
 from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import ElfError, ElfImage, past_limit, positions
+from torchdoctor.elf.image import ElfError, ElfImage, past_limit
+from torchdoctor.elf.layout import positions
 
 
 class Use(enum.Enum):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.gnu_hash import GnuHashTable, too_many_symbols
-from torchdoctor.elf.image import ElfError, ElfImage, past_limit, positions
+from torchdoctor.elf.image import ElfError, ElfImage, past_limit
+from torchdoctor.elf.layout import positions
 from torchdoctor.elf.name_index import NameIndex
 from torchdoctor.elf.relocations import Relocations
 from torchdoctor.elf.room import Share

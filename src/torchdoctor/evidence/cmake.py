@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from torchdoctor.core import limits
-from torchdoctor.core.filesystem import FileView, ancestors
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import ancestors
 
 _MAX_DEPTH = 5
 _PATH_ENTRY = re.compile(r"^(\w+):(?:FILEPATH|PATH|STRING|UNINITIALIZED)=(/.*)$", re.M)

@@ -4,26 +4,18 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
 
-from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.names import major, stem, without_hash
+from torchdoctor.core.paths import is_inside
 from torchdoctor.elf.image import ElfError
-from torchdoctor.evidence.cmake import build_tree
+from torchdoctor.evidence.folders import Folder, Source, library_folders, likely_folders
 from torchdoctor.evidence.modulefiles import available_modules
 from torchdoctor.evidence.surroundings import Surroundings
 from torchdoctor.installs.model import Session
-from torchdoctor.installs.python.interpreter import site_folders
-from torchdoctor.installs.sessions import package_folders
 from torchdoctor.loader.process import Process
 from torchdoctor.loader.start import system_loader
 from torchdoctor.node.modules import Module
 from torchdoctor.node.sites import is_below_any
-
-Source = Literal["twin", "install", "build", "module", "variable", "unloaded", "driver", "host"]
-_BELOW_A_PREFIX = ("lib", "lib64", "targets/*/lib", "extras/CUPTI/lib64", "nvvm/lib64")
-_PREFIX_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "ROCM_PATH", "CONDA_PREFIX")
-_WHEEL_FOLDERS = ("nvidia/*/lib", "cusparselt/lib", "torch/lib", "../..")
 
 
 @dataclass(frozen=True)
@@ -33,13 +25,6 @@ class Copy:
     where: str  # such as "module cudacore/12.6.2"
     module: Module | None = None
     unfit: str | None = None  # why no search path should point at it
-
-
-class _Folder(NamedTuple):
-    path: str
-    source: Source
-    where: str
-    module: Module | None = None
 
 
 class CopyFinder:
@@ -81,7 +66,7 @@ class CopyFinder:
         known = self._world.rules.library(name).modules or (stem(name).removeprefix("lib"),)
         module_path = self._world.env.get("MODULEPATH", "")
         for module in available_modules(self._view, known, module_path, self._around.sites):
-            for folder in (*self._below(module.root), module.root):
+            for folder in (*library_folders(self._view, module.root), module.root):
                 where = f"module {module.full_name}, which is not loaded"
                 yield self._copy(f"{folder}/{name}", "unloaded", where, module)
         yield from self._on_the_host(name)
@@ -104,42 +89,8 @@ class CopyFinder:
             yield self._copy(twins[other], "twin", where)
 
     @cached_property
-    def _folders(self) -> list[_Folder]:
-        own = [_Folder(path, "install", "part of this install") for path in self._own_folders()]
-        return [*own, *self._build_folders(), *self._environment_folders()]
-
-    def _own_folders(self) -> Iterator[str]:
-        install = self._session.install
-        yield from (install.lib_folder, f"{install.root}/lib", f"{install.root}/lib64")
-        if install.kind == "python-torch":
-            for site in package_folders(install, self._session.host):
-                # Some systems split one environment over lib and lib64.
-                halves = [site, site.replace("/lib64/", "/lib/"), site.replace("/lib/", "/lib64/")]
-                for half in dict.fromkeys(halves):
-                    yield from self._wheels(half)
-        if install.package:
-            yield from self._view.glob(os.path.dirname(install.package), "cuda[0-9]*/lib")
-
-    def _build_folders(self) -> Iterator[_Folder]:
-        is_built_here = self._session.install.kind in ("libtorch", "plain")
-        tree = build_tree(self._view, self._session.target) if is_built_here else None
-        for prefix in tree.prefixes if tree else ():
-            yield from (_Folder(f, "build", "which the build used") for f in self._below(prefix))
-
-    def _environment_folders(self) -> Iterator[_Folder]:
-        env = {name: value for name, value in self._world.env.items() if value}
-        for module in self._around.modules:
-            where = f"module {module.full_name}, ${module.variable}"
-            yield from (_Folder(f, "module", where, module) for f in self._below(module.root))
-        for name in filter(env.__contains__, _PREFIX_VARIABLES):
-            yield from (_Folder(f, "variable", f"${name}") for f in self._below(env[name]))
-        for name in filter(env.__contains__, ("VIRTUAL_ENV", "CONDA_PREFIX")):
-            for site in site_folders(self._view, env[name]):
-                yield from (
-                    _Folder(f, "variable", f"a wheel in ${name}") for f in self._wheels(site)
-                )
-        for folder in filter(None, env.get("LIBRARY_PATH", "").split(":")):
-            yield _Folder(folder, "variable", "$LIBRARY_PATH")
+    def _folders(self) -> list[Folder]:
+        return likely_folders(self._around, self._session)
 
     def _drivers(self, name: str) -> Iterator[Copy]:
         for site in self._world.rules.sites.values():
@@ -185,14 +136,6 @@ class CopyFinder:
         if is_below_any(real, (pattern for site in sites for pattern in site.cpu_specific)):
             return "that folder is for one kind of CPU"
         return None
-
-    def _wheels(self, site: str) -> list[str]:
-        return [folder for pattern in _WHEEL_FOLDERS for folder in self._view.glob(site, pattern)]
-
-    def _below(self, prefix: str) -> list[str]:
-        return [
-            folder for pattern in _BELOW_A_PREFIX for folder in self._view.glob(prefix, pattern)
-        ]
 
     def _fits(self, path: str) -> bool:
         elf, process = self._world.store.find(path), self._session.process

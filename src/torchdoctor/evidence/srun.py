@@ -1,26 +1,18 @@
 """Runs one command on each node of a Slurm job, and collects what each has to say."""
 
-import base64
 import contextlib
 import os
 import re
 import selectors
 import subprocess
 import time
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.evidence.task_output import TASK_LINE, TASK_SCRIPT, Reply, replies_in
 from torchdoctor.node.slurm import compress_hosts, expand_hosts, gpus_by_node
 
-_MARK = "@torchdoctor"
-_LINE = re.compile(rf" *(\d+): (?:{_MARK} (node|data|exit) )?(.*)")
-# Slurm cuts a line at 1,024 bytes, and other tasks' output may then come between the pieces.
-_LINE_LENGTH = 600
-# The shell outlives a crash of the command, and tells a node that started from one that did not.
-_TASK = f'echo "{_MARK} node $SLURMD_NODENAME"; "$@" 2>&1; s=$?; echo; echo "{_MARK} exit $s"'
 _OPTIONS = [
     *("--label", "--input=none", "--output=all", "--error=all", "--export=ALL"),
     *("--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--job-name=preflight"),
@@ -35,53 +27,11 @@ _SCONTROL_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
 
 
-@dataclass
-class Reply:
-    """`status` is None where the task never came to an end."""
-
-    status: int | None = None
-    pieces: list[str] = field(default_factory=list)
-    last_line: str = ""  # of its other output
-
-    @property
-    def message(self) -> bytes | None:
-        try:
-            unpacker = zlib.decompressobj()
-            message = unpacker.decompress(base64.b64decode("".join(self.pieces)), limits.JSON_BYTES)
-        except (ValueError, zlib.error):
-            return None
-        return message if unpacker.eof else None
-
-
 @dataclass(frozen=True)
 class Round:
     nodes: tuple[str, ...]
     replies: Mapping[str, Reply]  # from the nodes on which a task started
     refusals: Mapping[str, str] = field(default_factory=dict)  # why Slurm made no step there
-
-
-def as_lines(message: bytes) -> str:
-    """What a task prints, for `Reply.message` to give it back."""
-    text = base64.b64encode(zlib.compress(message)).decode()
-    starts = range(0, len(text), _LINE_LENGTH)
-    return "\n" + "".join(f"{_MARK} data {text[at : at + _LINE_LENGTH]}\n" for at in starts)
-
-
-def replies_in(output: str) -> dict[str, Reply]:
-    by_task: dict[str, Reply] = {}
-    by_node = {}
-    for match in filter(None, map(_LINE.fullmatch, output.split("\n"))):
-        task, kind, text = match.groups()
-        reply = by_task.setdefault(task, Reply())
-        if kind == "node":
-            by_node[text] = reply
-        elif kind == "data":
-            reply.pieces.append(text)
-        elif kind == "exit" and re.fullmatch("[0-9]{1,3}", text):
-            reply.status = int(text)
-        elif text.strip():
-            reply.last_line = text.strip()
-    return by_node
 
 
 def on_every_node(command: Sequence[str], env: Mapping[str, str], seconds: float) -> Round:
@@ -156,7 +106,7 @@ def _start(
     shape += [f"--ntasks={len(hosts)}", "--ntasks-per-node=1", *gpus]
     try:
         return subprocess.Popen(
-            ["srun", *_OPTIONS, *shape, "/bin/sh", "-c", _TASK, "sh", *command],
+            ["srun", *_OPTIONS, *shape, "/bin/sh", "-c", TASK_SCRIPT, "sh", *command],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -190,5 +140,5 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _complaint(output: str) -> str:
-    own = [line for line in output.splitlines() if line.strip() and not _LINE.fullmatch(line)]
+    own = [line for line in output.splitlines() if line.strip() and not TASK_LINE.fullmatch(line)]
     return own[-1] if own else "srun did not finish"

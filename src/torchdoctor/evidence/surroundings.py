@@ -4,7 +4,7 @@ import os
 import stat
 from functools import cached_property
 
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.paths import is_inside
 from torchdoctor.core.rule_formats import Site
 from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.start import system_loader

@@ -6,9 +6,7 @@ from torchdoctor.core import limits
 from torchdoctor.core.names import looks_like_library
 from torchdoctor.evidence.gpu import library
 from torchdoctor.evidence.gpu.driver import ask_driver
-from torchdoctor.evidence.gpu.listings import read_proc
-from torchdoctor.installs.model import Session, World
-from torchdoctor.node.gpus import GpuFacts
+from torchdoctor.installs.model import World
 from torchdoctor.node.saved import SavedNode
 
 
@@ -23,20 +21,3 @@ def describe_node(world: World, seconds: float) -> SavedNode:
     names += (name for folder in build.default_folders for name in view.names(folder))
     libraries = frozenset(n for n in names if n.isprintable() and looks_like_library(n))
     return SavedNode(world.system.node, gpus, build.path, build.release_text, libraries)
-
-
-def driver_on_disk(world: World, session: Session | None) -> GpuFacts:
-    """What can be said of the driver without running it."""
-    process = session.process if session else None
-    found = library.find_driver(world, process, session) if process else None
-    path = found.path if found else None
-    proc = read_proc(world.view)
-    return GpuFacts(
-        library=path,
-        version=library.version_of(world, path) if path else None,
-        kernel_module=proc.version,
-        stub=bool(path and library.is_stub(world, path)),
-        unasked="a scan runs no code",
-        visible=world.env.get("CUDA_VISIBLE_DEVICES"),
-        installed=proc.gpus,
-    )

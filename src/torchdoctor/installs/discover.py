@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torchdoctor.core.filesystem import ancestors
 from torchdoctor.core.names import looks_like_library
+from torchdoctor.core.paths import ancestors
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs import libtorch, plain

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
-from torchdoctor.elf.image import Layout
+from torchdoctor.elf.layout import Layout
 from torchdoctor.elf.notes import align_up
 from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.loader.hwcaps import Capabilities

@@ -5,13 +5,20 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchdoctor.core.filesystem import File
+from torchdoctor.core.resolver import File
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.loader.defects import Defect
 
 Via = Literal[
     "program", "interpreter", "path", "rpath", "ld_library_path", "runpath", "cache", "default"
 ]
+VIA_NAMES = {
+    "rpath": "RPATH",
+    "runpath": "RUNPATH",
+    "ld_library_path": "LD_LIBRARY_PATH",
+    "cache": "the loader cache",
+    "default": "a default folder",
+}
 RequestKind = Literal["needed", "filter", "auxiliary", "preload", "dlopen"]
 Reuse = Literal["name", "soname", "inode"]
 

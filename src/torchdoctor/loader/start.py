@@ -5,7 +5,7 @@ import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchdoctor.core.filesystem import File
+from torchdoctor.core.resolver import File
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.identify import describe_content

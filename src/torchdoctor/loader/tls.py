@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from torchdoctor.elf import constants as c
-from torchdoctor.elf.image import Segment
+from torchdoctor.elf.layout import Segment
 from torchdoctor.elf.notes import align_up
 from torchdoctor.elf.relocations import Use
 from torchdoctor.loader.binding import resolve, scope_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from torchdoctor.core import limits
+from torchdoctor.core.decoding import decode_text, in_locale
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import decode_text, in_locale
 
 SCHEMA = 1
 _HOW = "Save one with `torchdoctor scan --format json` or `torchdoctor node --format json`."

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-Version = tuple[int, int]
+from torchdoctor.core.versions import Version
+
 Source = Literal["driver", "nvidia-smi", "proc", "none"]
 
 
@@ -64,38 +65,3 @@ def allocated_gpus(env: Mapping[str, str]) -> int:
     is_step = re.fullmatch(r"[0-9]{1,9}", env.get("SLURM_STEP_ID", ""))
     listed = env.get("SLURM_STEP_GPUS") or ("" if is_step else env.get("SLURM_JOB_GPUS", ""))
     return len(re.findall(r"[^,\s]+", listed))
-
-
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"[0-9]{1,9}", version))
-
-
-def parse_version(text: str) -> Version | None:
-    match = re.fullmatch(r"([0-9]{1,4})\.([0-9]{1,4})", text)
-    return (int(match[1]), int(match[2])) if match else None
-
-
-def dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
-
-
-def gpu_facts_to_json(facts: GpuFacts) -> dict[str, Any]:
-    return {
-        **vars(facts),
-        "cuda": facts.cuda and dotted(facts.cuda),
-        "devices": list(map(_gpu_to_json, facts.devices)),
-        "installed": list(map(_gpu_to_json, facts.installed)),
-        "files": [{"name": file.name, "path": file.path} for file in facts.files],
-    }
-
-
-def gpu_facts_from_json(value: object) -> GpuFacts:
-    from torchdoctor.node.documents import Record
-    from torchdoctor.node.saved import recorded_gpus
-
-    return recorded_gpus(Record({"gpu": value}, "the report"))
-
-
-def _gpu_to_json(gpu: Gpu) -> dict[str, Any]:
-    capability = gpu.capability and dotted(gpu.capability)
-    return {**vars(gpu), "capability": capability, "slices": list(gpu.slices)}

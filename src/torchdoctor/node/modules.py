@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from torchdoctor.core.filesystem import FileView, is_inside
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import is_inside
 from torchdoctor.core.rule_formats import Site
 from torchdoctor.node.sites import match_folder
 

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import dataclass
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.versions import Version, dotted, parse_version
 from torchdoctor.node.cpu import Cpu
 from torchdoctor.node.documents import Record, read_document
 from torchdoctor.node.facts import Node
-from torchdoctor.node.gpus import DriverFile, Gpu, GpuFacts, Source, Version, parse_version
+from torchdoctor.node.gpus import DriverFile, Gpu, GpuFacts, Source
 
 _PAGE_SIZES = [1 << bits for bits in range(12, 21)]
 
@@ -107,3 +108,22 @@ def _node(facts: Record) -> Node:
     if len(kernel) > 64:
         raise facts.bad("kernel", "is longer than a kernel's release can be")
     return Node(name, kernel, recorded_cpu(facts), page_size, limit, os.getuid(), os.getgid())
+
+
+def gpu_facts_to_json(facts: GpuFacts) -> dict[str, Any]:
+    return {
+        **vars(facts),
+        "cuda": facts.cuda and dotted(facts.cuda),
+        "devices": list(map(_gpu_to_json, facts.devices)),
+        "installed": list(map(_gpu_to_json, facts.installed)),
+        "files": [{"name": file.name, "path": file.path} for file in facts.files],
+    }
+
+
+def gpu_facts_from_json(value: object) -> GpuFacts:
+    return recorded_gpus(Record({"gpu": value}, "the report"))
+
+
+def _gpu_to_json(gpu: Gpu) -> dict[str, Any]:
+    capability = gpu.capability and dotted(gpu.capability)
+    return {**vars(gpu), "capability": capability, "slices": list(gpu.slices)}

@@ -2,7 +2,7 @@
 
 import os
 
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.paths import is_inside
 from torchdoctor.evidence.glibc import is_glibc_part
 from torchdoctor.installs.model import Install, World
 

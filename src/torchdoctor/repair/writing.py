@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchdoctor.core.changes import Change, EditElf
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import ancestors, is_inside
+from torchdoctor.core.paths import ancestors, is_inside
 from torchdoctor.installs.model import Install, World
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.rewrite import Engine, check_edit

@@ -7,20 +7,21 @@ from typing import Any
 
 from torchdoctor import __version__
 from torchdoctor.api import FixReport, PreflightReport, Report
+from torchdoctor.api.reports import is_forecast
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.changes import Change, EditElf, Link
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.findings import Finding, Remedy
 from torchdoctor.core.rules import Rules
 from torchdoctor.core.text import command
-from torchdoctor.evidence.system import driver_on_disk
+from torchdoctor.evidence.gpu.driver import driver_on_disk
 from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.objects import LoadedObject
 from torchdoctor.node.documents import SCHEMA
 from torchdoctor.node.facts import Node, read_node
-from torchdoctor.node.gpus import GpuFacts, gpu_facts_to_json
+from torchdoctor.node.gpus import GpuFacts
 from torchdoctor.node.identity import operating_system, slurm_job
-from torchdoctor.node.saved import SavedNode
+from torchdoctor.node.saved import SavedNode, gpu_facts_to_json
 from torchdoctor.node.sites import active_sites
 from torchdoctor.node.variables import loading_variables
 from torchdoctor.report.headline import headline
@@ -96,9 +97,8 @@ def _install(diagnosis: Diagnosis) -> Json:
 
 def _verdict(diagnosis: Diagnosis, report: Report) -> Json:
     host = next((session.host for session in diagnosis.sessions if session.host), None)
-    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)
     # Preflight judges the job, whose errors need not stop the load that the headline speaks of.
-    lines = () if isinstance(report, PreflightReport) else headline(diagnosis, is_forecast)
+    lines = () if isinstance(report, PreflightReport) else headline(diagnosis, is_forecast(report))
     return {
         "host": host and host.path,
         "host_label": host and host.label,

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torchdoctor.core.text import count, size
-from torchdoctor.node.gpus import GpuFacts, dotted
+from torchdoctor.core.versions import dotted
+from torchdoctor.node.gpus import GpuFacts
 from torchdoctor.node.saved import SavedNode
 from torchdoctor.report.terminal import Line
 

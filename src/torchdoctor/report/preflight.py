@@ -6,7 +6,8 @@ from typing import Any
 
 from torchdoctor.api import PreflightReport
 from torchdoctor.checks.examine import Diagnosis
-from torchdoctor.checks.verdict import Group, Status, Verdict
+from torchdoctor.checks.verdict import Status, Verdict
+from torchdoctor.checks.verdict_groups import Group
 from torchdoctor.core.text import count
 from torchdoctor.node.slurm import compress_hosts
 from torchdoctor.report.headline import KIND_NAMES

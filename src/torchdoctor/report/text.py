@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from torchdoctor.api import FixReport, Report
+from torchdoctor.api.reports import is_forecast
 from torchdoctor.core.findings import SEVERITIES, Finding, Remedy
 from torchdoctor.core.text import command, count, listing, size
 from torchdoctor.repair.outcome import Outcome
@@ -18,17 +19,16 @@ _INDENT = 12
 
 
 def report_lines(report: Report) -> Iterator[Line]:
-    is_forecast = isinstance(report, FixReport) and report.dry_run and bool(report.outcome.changes)
     if isinstance(report, FixReport):
         yield from _changes(report)
         yield ""
     for diagnosis in report.diagnoses:
-        yield from headline(diagnosis, is_forecast)
+        yield from headline(diagnosis, is_forecast(report))
         yield from paragraphs(diagnosis.findings)
         yield ""
     for item in report.skipped:
         yield Prose(("not checked", "bold"), f" ({item.check}): {item.reason}", indent=2)
-    yield Prose(_summary(report, is_forecast))
+    yield Prose(_summary(report, is_forecast(report)))
     errors = (finding for finding in report.findings if finding.severity == "error")
     if stubborn := next((error for error in errors if not _is_curable(error)), None):
         yield f"To read more: torchdoctor explain {stubborn.rule}"

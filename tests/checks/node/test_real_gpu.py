@@ -14,9 +14,9 @@ from tests.support import bed, execute
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.rule_formats import CudaRelease
 from torchdoctor.core.rules import Rules
+from torchdoctor.core.versions import numbers
 from torchdoctor.elf.fatbin import read_containers
 from torchdoctor.elf.file import ElfStore
-from torchdoctor.node.gpus import numbers
 
 pytestmark = pytest.mark.real
 KERNEL = "__global__ void NAME(float *x) { x[threadIdx.x] += 1; }\n"

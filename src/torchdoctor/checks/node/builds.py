@@ -5,8 +5,8 @@ from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.findings import Remedy
 from torchdoctor.core.rule_formats import CudaRelease, TorchBuild
 from torchdoctor.core.text import command, quote
+from torchdoctor.core.versions import dotted, numbers
 from torchdoctor.evidence.packages import Packages
-from torchdoctor.node.gpus import dotted, numbers
 
 
 def release(job: JobOnNode, cuda: tuple[int, ...]) -> CudaRelease | None:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdoctor.checks.case import spelling
+from torchdoctor.checks.node.cpu_wording import cpu_evidence, cpu_remedies
 from torchdoctor.checks.node.job import JobOnNode
-from torchdoctor.core.filesystem import is_inside
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Skipped
+from torchdoctor.core.paths import is_inside
 from torchdoctor.core.rule_formats import CpuTarget
 from torchdoctor.core.text import command, count, listing
 from torchdoctor.elf.image import ElfError
@@ -16,7 +17,6 @@ from torchdoctor.evidence.cpu_dwarf import producers
 from torchdoctor.evidence.cpu_makevars import build_settings
 from torchdoctor.evidence.cpu_targets import Targets, architecture
 from torchdoctor.evidence.members import Member
-from torchdoctor.node.cpu import Cpu
 from torchdoctor.node.sites import match_folder
 
 RULE = "cpu-unsupported"
@@ -49,32 +49,6 @@ def after_trial(finding: Finding) -> Finding:
     if finding.rule != RULE or finding.severity != "warning":
         return finding
     return replace(finding, severity="note", remedies=finding.remedies[1:])
-
-
-def cpu_evidence(cpu: Cpu) -> Evidence:
-    level = f" (x86-64-v{cpu.x86_level})" if cpu.x86_level else ""
-    return Evidence("CPU", f"{cpu.model or cpu.machine}{level}")
-
-
-def cpu_remedies(job: JobOnNode, packages: list[str], what: str) -> list[Remedy]:
-    """`packages` are the extensions to rebuild; `what` is named when there are none."""
-    cpu = job.diagnosis.world.system.node.cpu
-    level = min(cpu.x86_level, 3)  # a higher one gains little, and other nodes may lack it
-    option = f"-march=x86-64-v{level}" if level > 1 else "no -march option"
-    if packages and job.install.kind == "r-torch":
-        names = ", ".join(f'"{name}"' for name in packages if name.replace(".", "").isalnum())
-        # Installing the torch package again deletes the libraries that it had downloaded.
-        download = "; torch::install_torch()" if "torch" in packages else ""
-        line = command("Rscript", "-e", f"install.packages(c({names})){download}")
-        flags = f"-O2 {option}" if level > 1 else "-O2"
-        variables = "CFLAGS CXXFLAGS CXX11FLAGS CXX14FLAGS CXX17FLAGS CXX20FLAGS"
-        settings = f"printf '%s = {flags}\\n' {variables}"
-        text = f"build {listing(packages)} again, for any CPU of this age or newer"
-        rebuild = Remedy(text, f'm=$(mktemp) && {settings} >"$m" && R_MAKEVARS_USER="$m" {line}')
-    else:
-        rebuild = Remedy(f"build {listing(packages) or what} again, with {option}")
-    text = "ask for a newer CPU with `#SBATCH --constraint`; to list the nodes' features"
-    return [rebuild, Remedy(text, "sinfo -o '%P %f'")]
 
 
 def _hint(

@@ -10,8 +10,9 @@ from torchdoctor.checks.node.job import JobOnNode, gpu_evidence, then_other_node
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity
 from torchdoctor.core.rule_formats import DriverError
 from torchdoctor.core.text import command, quote
+from torchdoctor.core.versions import dotted, numbers
 from torchdoctor.evidence.gpu.library import DRIVER, FoundDriver
-from torchdoctor.node.gpus import allocated_gpus, dotted, numbers
+from torchdoctor.node.gpus import allocated_gpus
 
 
 def stub(job: JobOnNode, path: str, found: FoundDriver | None) -> Finding:

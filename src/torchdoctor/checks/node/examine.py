@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.checks.node import cpu, devices, driver, kernels
 from torchdoctor.checks.node.job import JobOnNode
-from torchdoctor.core.findings import SEVERITIES, Finding, Skipped
+from torchdoctor.core.findings import Finding, Skipped, worst_first
 from torchdoctor.evidence.gpu.library import FoundDriver, find_driver, is_stub
 from torchdoctor.node.gpus import Demand, GpuFacts
 
@@ -20,8 +20,7 @@ def check_node(
     job = JobOnNode(diagnosis, demand, gpus, is_this_node)
     results = [*_gpu_checks(job), *cpu.cpu_checks(job)]
     findings = [replace(r, install=job.install.root) for r in results if isinstance(r, Finding)]
-    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    return findings, list(dict.fromkeys(r for r in results if isinstance(r, Skipped)))
+    return worst_first(findings), list(dict.fromkeys(r for r in results if isinstance(r, Skipped)))
 
 
 def _gpu_checks(job: JobOnNode) -> Iterator[Finding | Skipped]:

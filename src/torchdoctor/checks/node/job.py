@@ -8,9 +8,10 @@ from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.findings import Evidence, Remedy, Severity
 from torchdoctor.core.names import major, stem
 from torchdoctor.core.text import count, quote
+from torchdoctor.core.versions import dotted, numbers
 from torchdoctor.evidence.members import Member, members
 from torchdoctor.installs.model import Install
-from torchdoctor.node.gpus import Demand, Gpu, GpuFacts, dotted, needed_gpus, numbers
+from torchdoctor.node.gpus import Demand, Gpu, GpuFacts, needed_gpus
 
 _CUDA = {"libcuda", "libcudart", "libc10_cuda", "libtorch_cuda"}
 _AMD = {"libamdhip64", "libtorch_hip"}

@@ -8,10 +8,11 @@ from torchdoctor.checks.node.job import JobOnNode, gpu_evidence, then_other_node
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.rule_formats import IntegratedGpu
 from torchdoctor.core.text import count, listing, quote
+from torchdoctor.core.versions import Version, dotted, numbers
 from torchdoctor.elf.fatbin import Containers, Target
 from torchdoctor.evidence.gpu.code import gpu_code
 from torchdoctor.evidence.members import Member
-from torchdoctor.node.gpus import Gpu, Version, dotted, numbers
+from torchdoctor.node.gpus import Gpu
 
 
 class Fit(enum.IntEnum):

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from torchdoctor.checks.case import Case
 from torchdoctor.checks.examine import Diagnosis
-from torchdoctor.checks.node.cpu import cpu_evidence, cpu_remedies
+from torchdoctor.checks.node.cpu_wording import cpu_evidence, cpu_remedies
 from torchdoctor.checks.node.job import JobOnNode
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.text import listing
+from torchdoctor.evidence.children import describe_status
 from torchdoctor.evidence.dossier import Dossier
-from torchdoctor.evidence.probe.children import describe_status
-from torchdoctor.evidence.probe.trial import EXPECTED_VALUE, Trial, try_session
+from torchdoctor.evidence.probe.trial import EXPECTED_VALUE, try_session
+from torchdoctor.evidence.probe.watching import Trial
 from torchdoctor.installs.model import Session
 from torchdoctor.node.gpus import Demand, GpuFacts
 

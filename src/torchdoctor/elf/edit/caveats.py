@@ -9,7 +9,7 @@ from torchdoctor.elf.edit.sections import SHF_ALLOC
 from torchdoctor.elf.edit.space import CHEAP_HOLE, Room
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind
-from torchdoctor.elf.image import Segment
+from torchdoctor.elf.layout import Segment
 
 DO_NOT_STRIP = "Do not run `strip` on it afterwards; that could damage it."
 

@@ -5,7 +5,7 @@ from torchdoctor.elf.edit.sections import Section
 from torchdoctor.elf.edit.space import Room
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind, Place, Table
-from torchdoctor.elf.image import Segment
+from torchdoctor.elf.layout import Segment
 
 _STACK = Segment(c.PT_GNU_STACK, c.PF_R | c.PF_W, 0, 0, 0, 0, 0, 16)
 

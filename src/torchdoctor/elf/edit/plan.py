@@ -17,7 +17,8 @@ from torchdoctor.elf.edit.space import Room, existing_room, new_room
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind, Table
 from torchdoctor.elf.file import ElfFile
-from torchdoctor.elf.image import ElfImage, Segment
+from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.layout import Segment
 
 _SPARE_ENTRIES = 4  # in a moved dynamic section, for the next edit
 _MAX_TRAILER = 16 << 20

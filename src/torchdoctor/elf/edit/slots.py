@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind, Table
-from torchdoctor.elf.image import ElfImage, Segment
+from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.layout import Segment
 from torchdoctor.elf.notes import align_up
 
 _BUILD_ID = (b"GNU", 3)

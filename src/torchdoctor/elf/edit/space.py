@@ -8,7 +8,7 @@ from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.edit.survey import MAX_PADDING, Survey
 from torchdoctor.elf.edit.tables import Kind, Place, Table
-from torchdoctor.elf.image import Segment
+from torchdoctor.elf.layout import Segment
 from torchdoctor.elf.notes import align_up
 
 CHEAP_HOLE = 1 << 20

@@ -2,16 +2,18 @@
 
 from functools import cached_property
 
+from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.edit.sections import SECTION_SIZE, read_sections
 from torchdoctor.elf.edit.tables import Kind, Table, find_tables
-from torchdoctor.elf.image import MAX_DYNAMIC_BYTES, MAX_TABLE_BYTES, ElfImage, Segment
+from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.layout import Segment
 
 MAX_PADDING = 15  # between two tables that count as neighbours
 _SMALLEST_PAGE = 4096
 _CHUNK = 1 << 20
-_MAX_SIZES = {Kind.INTERPRETER: 4096, Kind.DYNAMIC: MAX_DYNAMIC_BYTES}
+_MAX_SIZES = {Kind.INTERPRETER: 4096, Kind.DYNAMIC: 16 << 20}
 
 
 def page_size(image: ElfImage) -> int:
@@ -26,7 +28,9 @@ class Survey:
         self.sections = read_sections(image)
         self.tables = find_tables(image, self.sections)
         for table in self.tables:
-            if table.end > image.size or table.size > _MAX_SIZES.get(table.kind, MAX_TABLE_BYTES):
+            if table.end > image.size or table.size > _MAX_SIZES.get(
+                table.kind, limits.TABLE_BYTES
+            ):
                 raise UnsupportedLayout(
                     f"gives an impossible size for its {table.kind.name.lower()} table"
                 )

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit import sections as sh
 from torchdoctor.elf.edit.sections import Section
-from torchdoctor.elf.image import ElfImage, Segment
+from torchdoctor.elf.image import ElfImage
+from torchdoctor.elf.layout import Segment
 
 
 class Kind(enum.IntEnum):

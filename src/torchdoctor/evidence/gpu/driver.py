@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torchdoctor.evidence.children import describe_status, own_python, run_child, script
 from torchdoctor.evidence.gpu import library
 from torchdoctor.evidence.gpu.listings import ask_nvidia_smi, read_proc, select
-from torchdoctor.evidence.probe.children import describe_status, own_python, run_child, script
 from torchdoctor.installs.model import Session, World
 from torchdoctor.installs.programs import on_path
+from torchdoctor.loader.process import Process
 from torchdoctor.node.gpus import Gpu, GpuFacts
 
 _STUB_LIBRARY = 34
@@ -22,18 +23,9 @@ def ask_driver(world: World, session: Session | None, seconds: float) -> GpuFact
         return GpuFacts(unasked="nothing in a sysroot is run")
     env = session.host.env if session and session.host else world.env
     process = (session.process if session else None) or library.shell_process(world)
-    found = library.find_driver(world, process, session) if process else None
-    path = found.path if found else None
-    proc = read_proc(world.view)
-    facts = GpuFacts(
-        library=path,
-        version=library.version_of(world, path) if path else None,
-        kernel_module=proc.version,
-        stub=bool(path and library.is_stub(world, path)),
-        unasked=None if process else "this system's loader is not modelled",
-        visible=env.get("CUDA_VISIBLE_DEVICES"),
-        installed=proc.gpus,
-    )
+    facts = _on_disk(world, process, session, env)
+    facts = replace(facts, unasked=None if process else "this system's loader is not modelled")
+    path = facts.library
     if path and not facts.stub:
         facts = _ask_library(facts, path, env, deadline)
     facts = replace(facts, files=library.driver_files(world, None if facts.stub else path))
@@ -41,6 +33,27 @@ def ask_driver(world: World, session: Session | None, seconds: float) -> GpuFact
     if facts.source == "driver" or facts.timed_out or facts.crash:
         return facts
     return _from_listings(world, facts, deadline)
+
+
+def driver_on_disk(world: World, session: Session | None) -> GpuFacts:
+    """What can be said of the driver without running it."""
+    facts = _on_disk(world, session.process if session else None, session, world.env)
+    return replace(facts, unasked="a scan runs no code")
+
+
+def _on_disk(
+    world: World, process: Process | None, session: Session | None, env: Mapping[str, str]
+) -> GpuFacts:
+    found = library.find_driver(world, process, session) if process else None
+    path, proc = found.path if found else None, read_proc(world.view)
+    return GpuFacts(
+        library=path,
+        version=library.version_of(world, path) if path else None,
+        kernel_module=proc.version,
+        stub=bool(path and library.is_stub(world, path)),
+        visible=env.get("CUDA_VISIBLE_DEVICES"),
+        installed=proc.gpus,
+    )
 
 
 def _ask_library(facts: GpuFacts, path: str, env: Mapping[str, str], deadline: float) -> GpuFacts:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
-from torchdoctor.evidence.probe.children import run_child
-from torchdoctor.node.gpus import Gpu, parse_version
+from torchdoctor.core.versions import parse_version
+from torchdoctor.evidence.children import run_child
+from torchdoctor.node.gpus import Gpu
 
 _PROC = "/proc/driver/nvidia"
 _VERSION = re.compile(r"(?<!\S)\d{3,4}\.\d+(?:\.\d+)?(?!\S)")

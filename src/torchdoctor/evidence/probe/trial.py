@@ -1,47 +1,22 @@
-"""Loads an install for real, in a child, and records how far that got."""
+"""Loads an install for real, in a child, in the way that suits its host."""
 
 import json
-import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torchdoctor.core.text import command
-from torchdoctor.evidence.probe.children import Ending, own_python, run_child, script
+from torchdoctor.evidence.children import own_python, run_child, script
+from torchdoctor.evidence.probe.watching import PACKAGE, Trial, read_ending, watched, watching
 from torchdoctor.installs.libtorch import is_torch_library
 from torchdoctor.installs.model import Host, Session, World
 from torchdoctor.loader.objects import dependencies_first
 from torchdoctor.loader.process import Process
 
 EXPECTED_VALUE = 6
-_PACKAGE = "torchdoctor.evidence.probe"
-_LOADER_LOG = re.compile(r"^ *\d+:\t(.*)\n?", re.M)
 _LOADER_COMPLAINT = re.compile(r"^(?!.*weak version).*(not found|undefined symbol).*$", re.M)
 _SYSTEM = ("interpreter", "cache", "default")
 _GLIBC = ("libc.so", "libm.so", "libdl.so", "librt.so", "libpthread.so", "libutil.so", "ld-")
-
-
-@dataclass(frozen=True)
-class Trial:
-    host: str  # in words
-    again: str = ""  # a command that does much the same
-    untried: str | None = None  # why nothing was learnt
-    is_stand_in: bool = False  # our own Python took the place of the real host
-    timed_out: bool = False
-    loaded: bool = False
-    loading: str | None = None  # what it last began to load
-    value: float | None = None  # of the tensor
-    unable: str | None = None  # why no tensor was tried
-    error: str | None = None
-    status: int | None = None  # of a process that ended before it had finished
-    culprit: str | None = None  # the file that a signal came from
-    is_culprit_sure: bool = False
-    output: str = ""
-
-    @property
-    def failed(self) -> bool:
-        return self.error is not None or self.status is not None
 
 
 def try_session(world: World, session: Session, device: str, deadline: float) -> Trial:
@@ -56,11 +31,11 @@ def try_session(world: World, session: Session, device: str, deadline: float) ->
     if host and host.kind == "python":
         is_package = install.kind == "python-torch"
         what = ["package", install.root] if is_package else ["libraries", session.target]
-        argv = [host.path, "-B", "-c", script(_PACKAGE, "in_python.py"), device, *what]
+        argv = [host.path, "-B", "-c", script(PACKAGE, "in_python.py"), device, *what]
         line = f'import torch; print(torch.ones(2, device="{device}"))'
         line = line if is_package else _opening(session.target)
         again = command(host.path, "-X", "faulthandler", "-c", line)
-        return _watched(Trial(label, again), argv, host.env, {}, deadline)
+        return watched(Trial(label, again), argv, host.env, {}, deadline)
     if process is None or not process.settings.is_native:
         return Trial(label, untried="this machine has no loader that could start it")
     return _without_running(world, session, process, device, deadline)
@@ -87,11 +62,11 @@ def _in_r(world: World, session: Session, host: Host, device: str, deadline: flo
         # R needs a temporary folder, and leaves it behind when it is killed.
         with tempfile.TemporaryDirectory(prefix="torchdoctor-") as folder:
             with open(f"{folder}/trial.R", "w", encoding="utf-8") as file:
-                file.write(script(_PACKAGE, "in_r.R"))
+                file.write(script(PACKAGE, "in_r.R"))
             options = ["--no-echo", "--no-save", "--no-restore", "--no-init-file"]
             argv = [launcher, *options, f"--file={file.name}", "--args", device]
             argv += [install.package or "-", *pairs]
-            return _watched(trial, argv, world.env, added | {"TMPDIR": folder}, deadline)
+            return watched(trial, argv, world.env, added | {"TMPDIR": folder}, deadline)
     except OSError as error:
         return replace(trial, untried=f"R needs a temporary folder: {error.strerror}")
 
@@ -114,11 +89,11 @@ def _without_running(
     paths = [world.view.absolute(o.path) for o in own if not o.file_name.startswith(_GLIBC)]
     if not paths:
         return linked or Trial("Python", untried="there is no library to load")
-    argv = own_python(script(_PACKAGE, "in_python.py"), device, "libraries", *paths)
+    argv = own_python(script(PACKAGE, "in_python.py"), device, "libraries", *paths)
     main = session.target if session.target in paths else paths[-1]
     again = command(argv[0], "-X", "faulthandler", "-c", _opening(main))
     label = "a stand-in Python"
-    trial = _watched(Trial(label, again, is_stand_in=True), argv, env, {}, deadline)
+    trial = watched(Trial(label, again, is_stand_in=True), argv, env, {}, deadline)
     if trial.error and not trial.loaded:  # it may lack the program's symbols, or its glibc
         reason = f"its libraries do not load outside their program: {trial.error}"
         return replace(linked, unable=reason) if linked else Trial(label, untried=reason)
@@ -133,8 +108,8 @@ def _link(world: World, process: Process, deadline: float) -> Trial:
     if not program.elf.is_program:
         added["LD_BIND_NOW"] = "1"
     again = " ".join([*(f"{name}={value}" for name, value in added.items()), command(loader, path)])
-    ending = run_child(_watching([loader, path], added), process.settings.env, deadline)
-    trial = _read(Trial("its loader", again, loading=path), ending, has_script=False)
+    ending = run_child(watching([loader, path], added), process.settings.env, deadline)
+    trial = read_ending(Trial("its loader", again, loading=path), ending, has_script=False)
     if trial.untried or trial.timed_out or (trial.status or 0) < 0:
         return trial
     complaint = _LOADER_COMPLAINT.search(ending.stdout + "\n" + trial.output)
@@ -150,56 +125,3 @@ def _link(world: World, process: Process, deadline: float) -> Trial:
 
 def _opening(path: str) -> str:
     return f"import ctypes; ctypes.CDLL({json.dumps(path, ensure_ascii=False)})"
-
-
-def _watching(argv: Sequence[str], added: Mapping[str, str]) -> list[str]:
-    return own_python(script(_PACKAGE, "watcher.py"), json.dumps(added), *argv)
-
-
-def _watched(
-    trial: Trial,
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    added: dict[str, str],
-    deadline: float,
-) -> Trial:
-    # Nothing is to be written: no bytecode by a child's child, and no cache of compiled PTX.
-    added = added | {"PYTHONDONTWRITEBYTECODE": "1", "CUDA_CACHE_DISABLE": "1"}
-    return _read(trial, run_child(_watching(argv, added), env, deadline), has_script=True)
-
-
-def _read(trial: Trial, ending: Ending, has_script: bool) -> Trial:
-    said = ending.said
-    for key in [key for key in said if key.endswith("_hex")]:
-        said[key.removesuffix("_hex")] = os.fsdecode(bytes.fromhex(said[key]))
-    trial = replace(
-        trial,
-        loaded=said.get("loaded", False),
-        loading=said.get("loading", trial.loading),
-        value=said.get("value"),
-        unable=said.get("unable"),
-        error=said.get("error"),
-        output=_LOADER_LOG.sub("", ending.stderr).strip(),
-    )
-    if said.get("finished"):
-        return trial
-    if ending.status is None:
-        return replace(trial, timed_out=True)
-    status = said.get("status")
-    if status is None or (has_script and status >= 0 and not said.get("started")):
-        last_words = trial.output.splitlines()[-1:]
-        return replace(trial, untried=": ".join([f"{trial.host} did not start", *last_words]))
-    source = said.get(f"signal {-status}", {})
-    return replace(
-        trial,
-        status=status,
-        culprit=source.get("file") or (_last_begun(ending.stderr) if status < 0 else None),
-        is_culprit_sure=source.get("is_exact", False),
-    )
-
-
-def _last_begun(log: str) -> str | None:
-    """The library that the loader was mapping or starting, where it was told to log that."""
-    pattern = r"calling init: (.+)|file=(.+) \[\d+\];  generating link map"
-    matches = filter(None, (re.fullmatch(pattern, line) for line in _LOADER_LOG.findall(log)))
-    return next((match[1] or match[2] for match in reversed(list(matches))), None)

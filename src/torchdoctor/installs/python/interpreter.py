@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from torchdoctor.core import limits
-from torchdoctor.core.filesystem import FileView, ancestors
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import ancestors
 from torchdoctor.installs.model import Host, World
 from torchdoctor.installs.programs import on_path
 

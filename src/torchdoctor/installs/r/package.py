@@ -3,7 +3,8 @@
 import os
 from dataclasses import replace
 
-from torchdoctor.core.filesystem import FileView, is_inside
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import is_inside
 from torchdoctor.installs.build_info import build_version, cuda_major
 from torchdoctor.installs.model import Install, World
 from torchdoctor.installs.programs import expand_home

@@ -6,7 +6,8 @@ from functools import partial
 
 from torchdoctor.core.changes import EditElf, ElfEdit
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import FileView, is_inside
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import is_inside
 from torchdoctor.elf.constants import ELF_MAGIC
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.rewrite import Engine

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime, timezone
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import ancestors, is_inside
+from torchdoctor.core.paths import ancestors, is_inside
 from torchdoctor.core.text import command
 from torchdoctor.repair.store.files import clone, make_link, sync_folder, write_new
 from torchdoctor.repair.store.journal import Entry, Plan, Step, encode_journal, encode_plan

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torchdoctor.core import limits
+from torchdoctor.core.decoding import decode_text
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import decode_text
 from torchdoctor.core.text import command, size
 from torchdoctor.repair.store.layout import Store
 

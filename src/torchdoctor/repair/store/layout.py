@@ -6,7 +6,7 @@ import stat
 from dataclasses import dataclass
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import ancestors
+from torchdoctor.core.paths import ancestors
 from torchdoctor.repair.store import STORE_NAME
 
 

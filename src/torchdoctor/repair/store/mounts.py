@@ -3,7 +3,7 @@
 import os
 import re
 
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.paths import is_inside
 
 _NODE_LOCAL_OPTIONS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}
 

@@ -5,7 +5,7 @@ import os
 from functools import cached_property
 from itertools import islice
 
-from torchdoctor.core.filesystem import ancestors
+from torchdoctor.core.paths import ancestors
 from torchdoctor.repair.store.layout import listdir
 from torchdoctor.repair.store.record import read
 

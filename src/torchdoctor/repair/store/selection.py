@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
-from torchdoctor.core.filesystem import FileView, is_inside
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import is_inside
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.store import STORE_NAME
 from torchdoctor.repair.store.journal import Entry

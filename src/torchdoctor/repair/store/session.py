@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import ancestors
+from torchdoctor.core.paths import ancestors
 from torchdoctor.core.text import printable
 from torchdoctor.repair.store.layout import Store, listdir
 from torchdoctor.repair.store.lock import locked

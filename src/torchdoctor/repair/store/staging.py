@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from torchdoctor.core.changes import Change, EditElf, Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.paths import is_inside
 from torchdoctor.repair.rewrite import Engine, write_edited
 from torchdoctor.repair.store import record
 from torchdoctor.repair.store.batch import Batch

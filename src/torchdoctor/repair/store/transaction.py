@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torchdoctor.core.changes import Change, EditElf, Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import FileView, is_inside
+from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.paths import is_inside
 from torchdoctor.core.text import command, count, size
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.rewrite import Engine, check_edit

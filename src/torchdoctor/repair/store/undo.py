@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchdoctor.core.errors import TorchDoctorError
-from torchdoctor.core.filesystem import is_inside
+from torchdoctor.core.paths import is_inside
 from torchdoctor.core.text import command, count, listing
 from torchdoctor.repair.store import history
 from torchdoctor.repair.store.batch import Batch, batch

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchdoctor import __version__
 from torchdoctor.core.text import size
-from torchdoctor.node.gpus import gpu_facts_from_json
+from torchdoctor.node.saved import gpu_facts_from_json
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import facts, fenced, section
 from torchdoctor.report.node import gpu_summary

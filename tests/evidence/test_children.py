@@ -2,7 +2,7 @@ import os
 import signal
 import time
 
-from torchdoctor.evidence.probe.children import run_child
+from torchdoctor.evidence.children import run_child
 
 
 def sh(line, seconds=60):

@@ -1,0 +1,18 @@
+"""Version numbers such as 12.6."""
+
+import re
+
+Version = tuple[int, int]
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"[0-9]{1,9}", version))
+
+
+def parse_version(text: str) -> Version | None:
+    match = re.fullmatch(r"([0-9]{1,4})\.([0-9]{1,4})", text)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
