@@ -52,8 +52,12 @@ class Disk:
         except OSError:
             return DELETED_FOLDER
 
-    def inside(self, host_path: str) -> str | None:
+    def inside(self, path: str) -> str | None:
         """How a path of this machine is spelled inside the sysroot, if it lies there."""
+        try:
+            host_path = os.path.abspath(path)
+        except OSError:  # it is relative to a folder that has been deleted
+            return None
         if (host_path + "/").startswith(self.sysroot + "/"):
             return host_path[len(self.sysroot) :] or "/"
         return None

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Sequence
 
-from torchdoctor.core.disk import DELETED_FOLDER
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.text import quote
 from torchdoctor.installs import discover, plain
@@ -35,8 +34,8 @@ def resolve(world: World, path: str, verb: str) -> str:
     """The absolute path inside the sysroot, or an error that says what was probably meant."""
     view = world.view
     spellings = [path]
-    if view.disk.sysroot and path and (os.path.isabs(path) or view.cwd != DELETED_FOLDER):
-        spellings.insert(0, view.disk.inside(os.path.abspath(path)) or path)
+    if view.disk.sysroot and path:
+        spellings.insert(0, view.disk.inside(path) or path)
     for spelling in spellings:
         if view.find(spelling) or view.is_link(spelling):
             return view.absolute(spelling)

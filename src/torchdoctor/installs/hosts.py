@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 
-from torchdoctor.core.disk import DELETED_FOLDER
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.installs.model import Host, Install, World
 from torchdoctor.installs.programs import on_path
@@ -34,8 +33,7 @@ def choose_host(world: World, install: Install, named: str | None) -> Host | Non
 
 def named_host(world: World, name: str) -> Host:
     view = world.view
-    is_placed = name.startswith("/") or (name and view.cwd != DELETED_FOLDER)
-    spelled = view.disk.inside(os.path.abspath(name)) if view.disk.sysroot and is_placed else None
+    spelled = view.disk.inside(name) if view.disk.sysroot and name else None
     path = spelled if spelled and view.find(spelled) else name
     if "/" not in name:
         path = next(on_path(world, name), path)

@@ -112,13 +112,12 @@ def test_proc(build, line, version):
 def test_the_childs_source_is_found_in_a_zip(build):
     package = Path(torchdoctor.__file__).parent
     with zipfile.ZipFile(build.folder / "app.zip", "w") as archive:
-        for name in ("gpu/asker.py", "probe/children.py"):
+        for name in ("gpu/__init__.py", "gpu/asker.py", "children.py"):
             archive.write(package / "evidence" / name, name)
-            archive.writestr(f"{name.partition('/')[0]}/__init__.py", "")
     code = f"""
 import sys, time
 sys.path.insert(0, sys.argv[1])
-from probe.children import *
+from children import *
 argv = own_python(script("gpu", "asker.py"), "{gpu.driver(build)}/libcuda.so.1")
 print(run_child(argv, {{}}, time.monotonic() + 60).said["devices"][0]["name"])
 """

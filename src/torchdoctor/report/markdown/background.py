@@ -8,12 +8,12 @@ from typing import Any
 from torchdoctor import __version__
 from torchdoctor.core.text import size
 from torchdoctor.node.saved import gpu_facts_from_json
+from torchdoctor.report.headline import KIND_NAMES
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import facts, fenced, section
 from torchdoctor.report.node import gpu_summary
 
 Json = dict[str, Any]
-_KINDS = {"r-torch": "R torch", "python-torch": "PyTorch", "libtorch": "LibTorch"}
 _TOLD_ELSEWHERE = ("HOME", "LOADEDMODULES", "EBVERSION")
 _ABIS = {True: "C++11", False: "pre-C++11", None: None}
 
@@ -46,7 +46,7 @@ def _install(install: Json, loads: list[Json]) -> str:
     host = install.get("host") and f"{install['host_label']} ({install['host']})"
     return facts(
         {
-            "What": " ".join(filter(None, [_KINDS.get(install["kind"]), install["version"]])),
+            "What": " ".join(filter(None, [KIND_NAMES.get(install["kind"]), install["version"]])),
             "Folder": install["root"],
             "LibTorch": install.get("libtorch"),
             "Built for CUDA": install.get("cuda"),
