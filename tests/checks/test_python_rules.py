@@ -74,6 +74,14 @@ def test_extension_that_loads_against_its_pin_is_a_warning(shell, env):
     assert shell.scan(env.root).problems == []
 
 
+@pytest.mark.parametrize("lost", ["libtorch_cpu.so", "libtorch_cuda.so", "libc10.so"])
+def test_extension_is_not_blamed_for_what_torch_itself_has_lost(shell, env, lost):
+    extension(env, needs=["libtorch_cpu.so", "libtorch_cuda.so"], calls=["c10_error"])
+    (env.torch / "lib" / lost).unlink()
+    assert lost in import_error(shell, env)
+    assert shell.scan(env.root).problems == ["error package-conflict"]
+
+
 def test_extension_with_a_fault_of_its_own_is_an_error(shell, env):
     assert "libjpeg.so.99" in import_error(shell, env, extension(env, needs=["libjpeg.so.99"]))
     assert shell.scan(env.root).problems == ["error missing-library"]

@@ -37,6 +37,8 @@ def _is_mismatch(case: Case, fault: Fault) -> bool:
     if not isinstance(fault, NotFound) or fault.lookup.kind != "needed":
         return False
     name, cuda = fault.lookup.name, (case.install.cuda or "").partition(".")[0]
+    if _torch_misses(case, name):
+        return False
     if is_torch_library(name):
         return not case.around.exists(f"{case.install.lib_folder}/{name}")
     if stem(name) == "libcudart":
@@ -44,6 +46,12 @@ def _is_mismatch(case: Case, fault: Fault) -> bool:
     known = case.rules.library(name)
     has_other_major = any(stem(o.file_name) == stem(name) for o in case.session.objects)
     return known.vendor and not known.driver and (has_other_major or not cuda)
+
+
+def _torch_misses(case: Case, name: str) -> bool:
+    """Then the install has lost it, and the extension was right to expect it."""
+    faults = (problem.fault for problem in case.all_problems if problem.role == "torch")
+    return any(isinstance(fault, NotFound) and fault.lookup.name == name for fault in faults)
 
 
 def _finding(
