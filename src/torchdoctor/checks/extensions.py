@@ -16,6 +16,7 @@ from torchdoctor.loader.faults import Fault, Mismatch, NotFound, UnboundSymbol
 def extension_mismatches(case: Case) -> Iterator[Finding]:
     if case.install.kind != "python-torch":
         return
+    case.claim(NotFound, lambda p: p.role == "extension" and _was_not_reached(case, p.fault))
     problems = case.claim(Fault, lambda p: p.role == "extension" and _is_mismatch(case, p.fault))
     labels = {problem.label for problem in problems}
     # A build for another torch also lacks what it expected that torch to bring.
@@ -37,7 +38,7 @@ def _is_mismatch(case: Case, fault: Fault) -> bool:
     if not isinstance(fault, NotFound) or fault.lookup.kind != "needed":
         return False
     name, cuda = fault.lookup.name, (case.install.cuda or "").partition(".")[0]
-    if _torch_misses(case, name):
+    if name in _missed_by_torch(case):  # so the extension was right to expect it
         return False
     if is_torch_library(name):
         return not case.around.exists(f"{case.install.lib_folder}/{name}")
@@ -48,10 +49,16 @@ def _is_mismatch(case: Case, fault: Fault) -> bool:
     return known.vendor and not known.driver and (has_other_major or not cuda)
 
 
-def _torch_misses(case: Case, name: str) -> bool:
-    """Then the install has lost it, and the extension was right to expect it."""
-    faults = (problem.fault for problem in case.all_problems if problem.role == "torch")
-    return any(isinstance(fault, NotFound) and fault.lookup.name == name for fault in faults)
+def _missed_by_torch(case: Case) -> set[str]:
+    steps = (step for step in case.session.steps if step.role == "torch")
+    return {lookup.name for step in steps for lookup in step.load.lookups if not lookup.found}
+
+
+def _was_not_reached(case: Case, fault: NotFound) -> bool:
+    """A part of torch that its import would have brought, had another part not been missing."""
+    name, missed = fault.lookup.name, _missed_by_torch(case)
+    is_there = is_torch_library(name) and case.around.exists(f"{case.install.lib_folder}/{name}")
+    return is_there and name not in missed and any(map(is_torch_library, missed))
 
 
 def _finding(
