@@ -36,7 +36,7 @@ def main() -> None:
         scratch = Path(folder).resolve()
         subjects = Subjects(environment.resolve(), scratch)
         measures = {
-            "peers": lambda: peers.measure(subjects, given.runs),
+            "peers": lambda: peers.measure(subjects, scratch, given.runs),
             "growth": lambda: growth.measure(scratch, given.runs),
             "traffic": lambda: traffic.measure(subjects, scratch, given.runs),
         }

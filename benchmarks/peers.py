@@ -1,7 +1,9 @@
 """Time and memory beside ldd, `import torch` and patchelf."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
+from benchmarks.edits import Edit
 from benchmarks.subjects import Subjects
 from benchmarks.tables import MEMORY_LIMIT, Row, megabytes, print_table, seconds
 from benchmarks.timing import Command, alternate
@@ -9,11 +11,11 @@ from benchmarks.timing import Command, alternate
 _HEADINGS = ("Work", "Time", "Memory", "Peer", "Time", "Memory", "Ratio", "Target")
 
 
-def measure(subjects: Subjects, runs: int) -> bool:
-    return print_table(_HEADINGS, _rows(subjects, runs))
+def measure(subjects: Subjects, scratch: Path, runs: int) -> bool:
+    return print_table(_HEADINGS, _rows(subjects, scratch, runs))
 
 
-def _rows(subjects: Subjects, runs: int) -> Iterator[Row]:
+def _rows(subjects: Subjects, scratch: Path, runs: int) -> Iterator[Row]:
     def row(work: str, ours: Command, peer: str, theirs: Command, target: float) -> Row:
         other, own = alternate([theirs, ours], runs)
         ratio = own.seconds / other.seconds
@@ -32,6 +34,10 @@ def _rows(subjects: Subjects, runs: int) -> Iterator[Row]:
     yield row("`preflight`", subjects.preflight(), "`import torch`", subjects.import_torch(), 0.3)
     job = subjects.preflight_with_gpu()
     yield row("`preflight`, with a GPU", job, "`import torch`", subjects.import_torch(), 0.3)
-    edit = row("`fix --add-path`", subjects.fix(), "patchelf, sync", subjects.patchelf(), 0.75)
-    subjects.check_fixed()
-    yield edit
+    for where, is_installed in (("on a copy", False), ("in the environment", True)):
+        edit = Edit(subjects, scratch / "edited", is_installed=is_installed)
+        result = row(
+            f"`fix --add-path` {where}", edit.fix(), "patchelf, sync", edit.patchelf(), 0.75
+        )
+        edit.finish()
+        yield result

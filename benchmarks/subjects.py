@@ -1,7 +1,5 @@
 """The commands that are measured on a real CUDA build of PyTorch."""
 
-import os
-import shutil
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -48,29 +46,3 @@ class Subjects:
         # The peer gets its bytecode too, without a write to the environment.
         env = {"PYTHONPYCACHEPREFIX": str(self._scratch / "bytecode")}
         return Command([self.environment / "bin/python", "-c", "import torch"], env)
-
-    def fix(self) -> Command:
-        words = [TORCHDOCTOR, "fix", self._copy, "--add-path", self.torch_lib]
-        return Command(words, statuses=(0, 1), prepare=self._copy_afresh)
-
-    def check_fixed(self) -> None:
-        """`fix` also ends with 1 when it leaves errors, so its status does not show an edit."""
-        if self._copy.stat().st_ino == self._inode:
-            raise SystemExit("bench: fix did not edit the file")
-
-    def patchelf(self) -> Command:
-        script = 'patchelf --force-rpath --add-rpath "$1" "$2" && sync "$2"'
-        return Command(
-            ["sh", "-c", script, "sh", self.torch_lib, self._copy], prepare=self._copy_afresh
-        )
-
-    @property
-    def _copy(self) -> Path:
-        return self._scratch / "edited/libtorch_cuda.so"
-
-    def _copy_afresh(self) -> None:
-        shutil.rmtree(self._copy.parent, ignore_errors=True)
-        self._copy.parent.mkdir()
-        shutil.copy(self.torch_lib / self._copy.name, self._copy)
-        self._inode = self._copy.stat().st_ino
-        os.sync()
