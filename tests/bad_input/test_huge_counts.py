@@ -135,6 +135,23 @@ def test_more_unbound_symbols_than_are_listed(shell, build, forged):
     assert user.scan(shell, forged.path).problems == ["error undefined-symbol"]
 
 
+@pytest.mark.real
+def test_forty_thousand_relative_folders(shell, forged):
+    folders = forged.add_string(b":".join(b"%d" % number for number in range(40_000)))
+    forged.add_entries([(c.DT_RUNPATH, folders), (c.DT_NEEDED, forged.add_string(b"libgone.so"))])
+    forged.finish()
+    problems = user.scan(shell, forged.path).problems
+    assert problems == ["error missing-library", "warning unsafe-search-path"]
+
+
+@pytest.mark.real
+def test_four_thousand_missing_libraries(shell, forged):
+    start = forged.add_string(b"\0".join(b"%07d" % number for number in range(4000)))
+    forged.add_entries((c.DT_NEEDED, start + 8 * number) for number in range(4000))
+    forged.finish()
+    assert user.scan(shell, forged.path).problems == ["error missing-library"] * 4000
+
+
 def test_a_name_half_a_gigabyte_into_the_strings(shell, build):
     forged = Forgery(build.lib("libx.so", defines=["f", "unused"], flags=["--hash-style=sysv"]))
     top = build.lib("libtop.so", needs=["libx.so"], calls=["f"], rpath="$ORIGIN")

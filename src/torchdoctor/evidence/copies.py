@@ -74,19 +74,25 @@ class CopyFinder:
     def _twins(self, name: str, near: Sequence[str]) -> Iterator[Copy]:
         """The same library under a hashed or a longer name. One that is in use comes first."""
         lib_folder, view = self._session.install.lib_folder, self._view
-        backend = self._world.store.find(f"{lib_folder}/libtorch_cuda.so")
-        users = dict.fromkeys(backend.linkage.needed if backend else (), "libtorch_cuda.so")
-        for _, lookup in self._session.lookups():
-            users.setdefault(lookup.name, lookup.requester.file_name)
         twins = {
             other: os.path.join(view.absolute(folder), other)
             for folder in [lib_folder, *reversed(near)]
             for other in view.names(folder)
             if other != name and (without_hash(other) + ".").startswith(name + ".")
         }
+        users = self._users if twins else {}
         for other in dict.fromkeys([*(used for used in users if used in twins), *twins]):
             where = f"which {users[other]} already uses" if other in users else "its twin"
             yield self._copy(twins[other], "twin", where)
+
+    @cached_property
+    def _users(self) -> dict[str, str]:
+        """For each name that is asked for, the first file that asks."""
+        backend = self._world.store.find(f"{self._session.install.lib_folder}/libtorch_cuda.so")
+        users = dict.fromkeys(backend.linkage.needed if backend else (), "libtorch_cuda.so")
+        for _, lookup in self._session.lookups():
+            users.setdefault(lookup.name, lookup.requester.file_name)
+        return users
 
     @cached_property
     def _folders(self) -> list[Folder]:

@@ -134,7 +134,8 @@ class Search:
 
     def _existing_subfolders(self, folder: str) -> list[str]:
         if folder not in self._subfolders:
-            candidates = self._settings.cpu.subfolders[:-1]
+            is_there = self._view.is_folder(folder or ".")
+            candidates = self._settings.cpu.subfolders[:-1] if is_there else ()
             self._subfolders[folder] = [s for s in candidates if self._view.is_folder(folder + s)]
         return self._subfolders[folder]
 
