@@ -1,0 +1,41 @@
+"""The benchmarks' commands still do the work that they are said to. No time is judged here."""
+
+import pytest
+
+from benchmarks import growth, timing, traffic
+from benchmarks.edits import Edit
+from benchmarks.subjects import Subjects
+from tests.support import bed
+
+pytestmark = pytest.mark.real
+
+
+@pytest.mark.parametrize(
+    "recipe", [growth.many_libraries, growth.many_symbols, growth.many_folders]
+)
+def test_grown_programs_start_and_scan_clean(shell, build, recipe):
+    program = recipe(build, 10)
+    assert shell.run(program).returncode == 0
+    assert shell.scan(program).problems == []
+
+
+def test_traffic_of_a_known_command_is_counted(build):
+    path = build.file("install/data", "x" * 5_000_000)
+    counted = traffic.trace(timing.Command(["wc", "-l", path]), path.parent, build.folder)
+    assert 5_000_000 <= counted.read_bytes < 5_100_000 and str(path) in counted.opened
+    assert 1 <= counted.calls_on_install <= 2 < counted.calls
+
+
+def test_edit_in_the_environment_touches_only_its_copy(build):
+    subjects = Subjects(bed("cuda-torch"), build.folder)
+    (record,) = subjects.torch_lib.parents[1].glob("torch-*.dist-info/RECORD")
+    before, edit = record.read_bytes(), Edit(subjects, build.folder / "copy", is_installed=True)
+    timing.run(edit.fix())
+    copied = build.folder / "copy" / record.relative_to(subjects.environment)
+    assert copied.read_bytes() != before == record.read_bytes()
+    edit.finish()
+
+
+def test_a_command_that_fails_is_not_timed():
+    with pytest.raises(SystemExit, match="`false` ended with 1"):
+        timing.run(timing.Command(["false"]))
