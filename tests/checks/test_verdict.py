@@ -66,7 +66,7 @@ def test_a_thousand_nodes_are_grouped():
         ("driver-too-old", "gpu[0101-0200]")
     ]
     assert (report["ok"], report["exclude"]) == (False, "gpu[0001-0003,0101-0200,0500]")
-    assert list(exclusion_lines(groups))[-1][0][0] == "--exclude=gpu[0001-0003,0101-0200,0500]"
+    assert list(exclusion_lines(groups))[-1][0][0] == "--exclude='gpu[0001-0003,0101-0200,0500]'"
     assert len(list(verdict_lines(groups, is_brief=True))) < 20
 
 

@@ -94,7 +94,7 @@ def test_preflight_alone_and_merged(build):
     ]
     text = visible(ticket(groups_json(groups), []))
     assert text.startswith("torchdoctor preflight failed: 1 error")
-    for fact in ("failed on g3\nReason: it did not answer", "Nodes: g[1-2]", "--exclude=g[1-3]"):
+    for fact in ("failed on g3\nReason: it did not answer", "Nodes: g[1-2]", "--exclude='g[1-3]'"):
         assert fact in text
     assert "will not load" not in text and "Host program: Python 3" in text
 

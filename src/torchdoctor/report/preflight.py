@@ -8,7 +8,7 @@ from torchdoctor.api import PreflightReport
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.checks.verdict import Status, Verdict
 from torchdoctor.checks.verdict_groups import Group
-from torchdoctor.core.text import count
+from torchdoctor.core.text import count, quote
 from torchdoctor.node.slurm import compress_hosts
 from torchdoctor.report.headline import KIND_NAMES
 from torchdoctor.report.json import Json, finding_json, to_json
@@ -68,7 +68,7 @@ def exclusion_lines(groups: Sequence[Group]) -> Iterator[Line]:
             if is_all
             else f"To keep the job off {count(len(failed), 'node')} that failed, give sbatch:"
         )
-        yield [(f"--exclude={compress_hosts(failed)}", "bold")]
+        yield [(f"--exclude={quote(compress_hosts(failed))}", "bold")]
 
 
 def verdict_json(verdict: Verdict) -> Json:

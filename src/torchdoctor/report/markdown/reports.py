@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from torchdoctor.core.findings import SEVERITIES
-from torchdoctor.core.text import count, size
+from torchdoctor.core.text import count, quote, size
 from torchdoctor.report.markdown.background import Json, about, background
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import code, facts, fenced, joined, prose, section
@@ -30,7 +30,7 @@ def _outcome(report: Json) -> Iterator[str]:
     yield f"# torchdoctor {_title(report)}"
     yield fenced(line for verdict in report.get("verdicts", ()) for line in verdict["headline"])
     if "groups" in report:
-        exclusion = report["exclude"] and f"--exclude={report['exclude']}"
+        exclusion = report["exclude"] and f"--exclude={quote(report['exclude'])}"
         yield section("Nodes", facts({"For sbatch": exclusion}), *map(_group, report["groups"]))
         yield "The install, machine and variables below are those of one node."
     if "changes" in report:
