@@ -1,5 +1,6 @@
 """Runs commands by turns, and keeps each one's median."""
 
+import os
 import statistics
 import subprocess
 import tempfile
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PLAIN_ENV = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "HOME": "/nonexistent"}
+# With this, a run can stand for a CPU that has no SHA instructions.
+_PLAIN_ENV |= {name: value for name, value in os.environ.items() if name == "OPENSSL_ia32cap"}
 _BLOCK_BYTES = 512  # as getrusage counts them
 
 

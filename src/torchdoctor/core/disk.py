@@ -1,5 +1,6 @@
 """The system calls behind the file view, each made once."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -15,6 +16,7 @@ _NOT_REGULAR = {
     stat.S_IFDIR: (errno.EISDIR, "it is a folder"),
     stat.S_IFSOCK: (errno.ENXIO, "it is a socket"),
 }
+_LARGE_FILE = 1 << 20
 _PIPE_OR_DEVICE = (errno.EINVAL, "it is a pipe or a device")
 
 
@@ -123,6 +125,9 @@ class Disk:
         if path in self._opened and os.fstat(descriptor).st_ino != entry.inode:
             os.close(descriptor)  # what has been read so far was another file's
             raise OSError(errno.ESTALE, "it was replaced during the scan", path)
+        if entry.size > _LARGE_FILE:  # read-ahead would fetch the code around each header
+            with contextlib.suppress(OSError, AttributeError):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self._opened.add(path)
         self._descriptors[path] = descriptor
         return descriptor

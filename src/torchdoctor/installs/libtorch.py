@@ -52,7 +52,7 @@ def recognise(world: World, root: str, named: str) -> Install | None:
 
 def program(world: World, path: str) -> Install | None:
     """A program that needs LibTorch, directly or through a library of its own."""
-    process, view = start(world.system, path, world.env), world.view
+    process, view = start(world.system, path, world.env, binds=False), world.view
     objects = process.objects if isinstance(process, Process) else []
     if not any(map(links_to_torch, [world.store.open(path), *(o.elf for o in objects)])):
         return None

@@ -52,8 +52,14 @@ class Load:
 
 class Process:
     def __init__(
-        self, settings: Settings, program: LoadedObject, loader: LoadedObject, lazy: bool
+        self,
+        settings: Settings,
+        program: LoadedObject,
+        loader: LoadedObject,
+        lazy: bool,
+        binds: bool,
     ) -> None:
+        self._binds = binds
         self.settings = settings
         self.program = program
         self._map = LinkMap(settings, program, loader, self._stack_fault)
@@ -168,7 +174,7 @@ class Process:
     def _relocate(self, added: list[LoadedObject], lazy: bool) -> Iterator[Fault]:
         visible = Visible(added[0].scopes if added else [])  # the same for all of one load
         lazy = lazy and not self.settings.binds_now
-        for loaded in dependencies_first(added):
+        for loaded in dependencies_first(added) if self._binds else ():
             try:
                 yield from self.relocator.relocate(loaded, visible, lazy)
                 if self._map.started:

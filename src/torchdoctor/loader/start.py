@@ -38,8 +38,13 @@ class NotModelled:
     musl_loader: str | None = None
 
 
-def start(system: System, path: str, env: Mapping[str, str]) -> Process | NotModelled | Fault:
-    """A library is started as `ldd` starts it, by the system's loader, with every symbol bound."""
+def start(
+    system: System, path: str, env: Mapping[str, str], *, binds: bool = True
+) -> Process | NotModelled | Fault:
+    """A library is started as `ldd` starts it, by the system's loader, with every symbol bound.
+
+    Without `binds`, it only shows which files are mapped.
+    """
     store, view = system.store, system.store.view
     elf = store.find(path)
     is_program = elf is not None and elf.is_program
@@ -71,7 +76,7 @@ def start(system: System, path: str, env: Mapping[str, str]) -> Process | NotMod
         origin_of(loader_path, view.cwd),
         names={loader_path, name},
     )
-    return Process(settings, program, loader, lazy=is_program)
+    return Process(settings, program, loader, lazy=is_program, binds=binds)
 
 
 def system_loader(system: System, env: Mapping[str, str], machine: str | None) -> str | None:
