@@ -134,9 +134,10 @@ class Gate:
             lines += wording.closing_lines(groups, command[0] if command else None, may_run)
             _write([*lines, *(wording.exclusion_lines(groups) if is_merged else ())], stream)
         if self.save:
+            from torchdoctor.cli.saving import save
+
             try:
-                with open(self.save, "w", encoding="ascii") as file:
-                    file.write(rendered(document, "json"))
+                save(self.save, rendered(document, "json").encode("ascii"))
             except OSError as error:
                 _write([f"torchdoctor: {self.save} was not saved: {error.strerror}"], sys.stderr)
 
