@@ -141,3 +141,11 @@ def test_links_to_the_systems_own_glibc_are_not_a_bundle(shell, build):
     assert shell.load_error(top) == ""
     report = shell.fix(top.parent)
     assert (report.problems, report.changed) == ([], [])
+
+
+def test_the_command_for_a_symbol_that_looks_like_an_option(shell, build):
+    top = build.lib("libtop.so", calls=["xhelp"])
+    top.write_bytes(top.read_bytes().replace(b"xhelp", b"-help"))
+    assert "-help" in shell.load_error(top)
+    answer = shell.paste(shell.scan(top).command("undefined-symbol"))
+    assert (answer.returncode, answer.stderr) == (1, "") and "libtop.so" in answer.stdout

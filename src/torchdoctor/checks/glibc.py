@@ -91,7 +91,7 @@ def _other_remedy(case: Case, parties: list[LoadedObject]) -> Remedy:
         text = "take the folder with the other glibc out of LD_LIBRARY_PATH. To check the result"
         return Remedy(text, case.command("scan", "--unset", "LD_LIBRARY_PATH"))
     text = "use a build for this glibc, or a container. To see where that file comes from"
-    return Remedy(text, case.command("why", parties[-1].name))
+    return Remedy(text, case.why(parties[-1].name))
 
 
 def _cures(case: Case) -> tuple[Cure, ...]:
@@ -136,5 +136,5 @@ def _packed(case: Case, problem: Problem[UnsupportedRelr]) -> Finding:
         "DT_RELR",
         f"{requester.file_name} has packed relocations, {outcome}",
         (Evidence("loaded", wording.origin_of(case, requester)),),
-        (Remedy(text, case.command("why", requester.name)),),
+        (Remedy(text, case.why(requester.name)),),
     )

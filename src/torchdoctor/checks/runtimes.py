@@ -50,7 +50,7 @@ def _second_torch(case: Case, first: LoadedObject, own: str) -> Finding:
         "libtorch",
         "two builds of torch share this process, and the second gets the first one's libraries",
         (*evidence, *wording.failure_evidence(problems)),
-        (Remedy(text, case.command("why", first.file_name)),),
+        (Remedy(text, case.why(first.file_name)),),
     )
 
 
@@ -66,5 +66,5 @@ def _duplicate(case: Case, runtime: str, copies: list[LoadedObject]) -> Finding:
         runtime,
         f"the process has {len(copies)} copies of {runtime}, which {outcome}",
         tuple(Evidence("loaded", wording.origin_of(case, copy)) for copy in copies),
-        (Remedy("see what loads the last of these", case.command("why", copies[-1].file_name)),),
+        (Remedy("see what loads the last of these", case.why(copies[-1].file_name)),),
     )

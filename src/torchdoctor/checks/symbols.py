@@ -100,7 +100,7 @@ def _remedy(case: Case, fault: UnboundSymbol, suspect: LoadedObject | None) -> R
         return remedy
     library = suspect.file_name if suspect else "its libraries"
     text = f"use the release of {library} that it was built against. To see where it was sought"
-    return Remedy(text, case.command("why", wording.symbol_name(fault.symbol)))
+    return Remedy(text, case.why(wording.symbol_name(fault.symbol)))
 
 
 def _host_supplied(case: Case, problems: _Problems) -> Finding:

@@ -65,7 +65,7 @@ def _needed_by(problems: _Problems) -> Iterator[Evidence]:
 def _remedies(case: Case, provider: LoadedObject, copies: list[Copy]) -> list[Remedy]:
     if is_glibc_part(provider.elf):
         text = "glibc cannot be swapped: use a build for an older one, or a container"
-        return [Remedy(text, case.command("why", provider.name))]
+        return [Remedy(text, case.why(provider.name))]
     if remedies := wording.copy_remedies(case, copies):
         return remedies
     if remedy := case.reinstall(provider.path):
