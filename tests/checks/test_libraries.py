@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures import founding
+from fixtures import founding, gpu
 from fixtures.founding import CUDART, HASHED_CUDART
 
 RULE = "missing-library"
@@ -158,3 +158,12 @@ def test_late_library_is_resolved_from_its_caller(shell, build):
     assert report.finding("late-library-missing")["subject"] == "libnvrtc-builtins.so.12.6"
     assert shell.fix(top.parent).changed == ["link libnvrtc-builtins.so.12.6"]
     assert shell.run(app).returncode == 0
+
+
+def test_the_command_takes_away_the_stubs_and_nothing_else(shell, build):
+    torch = founding.python_torch(build)
+    alias = build.link("toolkit", gpu.stub(build, "cuda/stubs"))
+    driver = build.lib("stubs-free/libcuda.so.1").parent
+    shell.env["LD_LIBRARY_PATH"] = f"{alias}:{build.folder}/cuda/stubs:{driver}"
+    line = shell.scan(torch.root).command("driver-stub")
+    assert shell.paste(f"{line}; printenv LD_LIBRARY_PATH").stdout == f"{driver}\n"

@@ -6,13 +6,9 @@ from torchdoctor.checks import wording
 from torchdoctor.checks.case import Case
 from torchdoctor.core.cures import DropEntries
 from torchdoctor.core.findings import Evidence, Finding, Remedy
+from torchdoctor.core.names import DRIVER
 from torchdoctor.core.text import listing
 from torchdoctor.loader.objects import LoadedObject, Place
-
-_DRIVER = "libcuda.so.1"
-_WITHOUT_STUBS = (
-    'export LD_LIBRARY_PATH="$(echo "$LD_LIBRARY_PATH" | tr : "\\n" | grep -v /stubs | paste -sd:)"'
-)
 
 
 def search_path_entries(case: Case) -> Iterator[Finding]:
@@ -30,7 +26,7 @@ def search_path_entries(case: Case) -> Iterator[Finding]:
                 yield _stub(case, loaded, stubs)
     stubs = [place for place in process.search.library_path if _is_stubs(case, place)]
     if case.install.cuda and (
-        with_driver := [p for p in stubs if case.around.exists(p.folder + _DRIVER)]
+        with_driver := [p for p in stubs if case.around.exists(p.folder + DRIVER)]
     ):
         yield _stub(case, process.program, with_driver)
 
@@ -77,7 +73,7 @@ def _stub(case: Case, loaded: LoadedObject, places: list[Place]) -> Finding:
     if first.owner:
         line = case.command_for(case.around.tidy(loaded.path), "fix", "--remove-path", first.entry)
     else:
-        line = _WITHOUT_STUBS
+        line = wording.export_without("LD_LIBRARY_PATH", (place.entry for place in places))
     return Finding(
         "driver-stub",
         "warning",

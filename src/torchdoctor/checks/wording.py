@@ -151,3 +151,11 @@ def copy_remedies(case: Case, copies: Sequence[Copy]) -> list[Remedy]:
 def export(name: str, value: str, separator: str = ":") -> str:
     """A line that puts `value` in front of a list variable, leaving no empty entry."""
     return f'export {name}={quote(value)}"${{{name}:+{separator}${name}}}"'
+
+
+def export_without(name: str, entries: Iterable[str]) -> str:
+    """A line that takes entries out of one of the loader's two lists."""
+    separators = quote(": " if name == "LD_PRELOAD" else ":;")
+    dropped = " ".join(f"-e {quote(entry)}" for entry in entries)
+    rest = f"tr {separators} '\\n' | grep -vxF {dropped} | paste -sd: -"
+    return f'export {name}="$(printf %s "${name}" | {rest})"'

@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 
 from torchdoctor.core import limits
 
+DRIVER = "libcuda.so.1"
+
 # auditwheel and LibTorch write libfoo-1a2b3c4d.so.1; torchvision writes libfoo.1a2b3c4d.so.1.
 _HASH = re.compile(r"(?:[-.][0-9a-f]{8}){1,8}(?=\.so(\.|$))")
 _LIBRARY = re.compile(r".+\.so(\.\d[\w.]*)?")

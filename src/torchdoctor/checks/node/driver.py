@@ -8,10 +8,11 @@ from torchdoctor.checks import wording
 from torchdoctor.checks.node.builds import driver_cuda, other_build, release
 from torchdoctor.checks.node.job import JobOnNode, gpu_evidence, then_other_nodes
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity
+from torchdoctor.core.names import DRIVER
 from torchdoctor.core.rule_formats import DriverError
 from torchdoctor.core.text import command, quote
 from torchdoctor.core.versions import dotted, numbers
-from torchdoctor.evidence.gpu.library import DRIVER, FoundDriver
+from torchdoctor.evidence.gpu.library import FoundDriver
 from torchdoctor.node.gpus import allocated_gpus
 
 
@@ -146,9 +147,9 @@ def _drop(job: JobOnNode, found: FoundDriver | None) -> Remedy | None:
         return None
     place = found.place
     if found.preloaded_as:
-        return _without("LD_PRELOAD", found.preloaded_as, "': '")
+        return _without("LD_PRELOAD", found.preloaded_as)
     if place.via == "ld_library_path":
-        return _without("LD_LIBRARY_PATH", place.entry, "':;'")
+        return _without("LD_LIBRARY_PATH", place.entry)
     if place.owner is None:
         return None
     owner = job.diagnosis.world.view.absolute(place.owner.path)
@@ -156,10 +157,8 @@ def _drop(job: JobOnNode, found: FoundDriver | None) -> Remedy | None:
     return Remedy(f"remove that entry from the {wording.place_name(place)}", line)
 
 
-def _without(variable: str, entry: str, separators: str) -> Remedy:
-    rest = f"tr {separators} '\\n' | grep -vxF -e {quote(entry)} | paste -sd: -"
-    line = f'export {variable}="$(printf %s "${variable}" | {rest})"'
-    return Remedy(f"take that entry out of {variable}", line)
+def _without(variable: str, entry: str) -> Remedy:
+    return Remedy(f"take that entry out of {variable}", wording.export_without(variable, [entry]))
 
 
 def _expose(job: JobOnNode, wrong: str | None) -> Remedy | None:

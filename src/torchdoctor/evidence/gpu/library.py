@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchdoctor.core.names import stem
+from torchdoctor.core.names import DRIVER, stem
 from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.objects import Place
 from torchdoctor.loader.process import Process
 from torchdoctor.loader.start import start, system_loader
 from torchdoctor.node.gpus import DriverFile
 
-DRIVER = "libcuda.so.1"
 # In the order in which they get to call dlopen. Some builds link the runtime statically.
 _CALLERS = ("libcudart", "libc10_cuda", "libtorch_cuda")
 _USUAL_FOLDERS = (
