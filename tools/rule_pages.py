@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchdoctor.core.rules import Rules
-from torchdoctor.report.explain import Json, rules_json
+from torchdoctor.node.documents import Json
+from torchdoctor.report.explain import rules_json
 from torchdoctor.report.markdown.explanations import rule_page
 
 _PAGE = Path(__file__).parents[1] / "docs/rules.md"

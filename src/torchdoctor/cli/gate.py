@@ -16,12 +16,13 @@ from torchdoctor.cli.bugs import describe_bug
 from torchdoctor.cli.guard import GRACE_SECONDS, guarded
 from torchdoctor.cli.handover import become
 from torchdoctor.cli.options import Format
-from torchdoctor.cli.output import Json, rendered
+from torchdoctor.cli.output import rendered
 from torchdoctor.cli.status import COULD_NOT_RUN, ERRORS_FOUND
 from torchdoctor.core import shipped
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.evidence import srun
 from torchdoctor.evidence.task_output import as_lines
+from torchdoctor.node.documents import Json
 from torchdoctor.node.job import Job
 from torchdoctor.report import preflight as wording
 from torchdoctor.report.terminal import Line, show, wants_colour

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchdoctor.cli.options import Format
 from torchdoctor.cli.status import ERRORS_FOUND
@@ -12,8 +12,7 @@ from torchdoctor.report.terminal import show
 
 if TYPE_CHECKING:
     from torchdoctor.api import Report
-
-Json = dict[str, Any]
+    from torchdoctor.node.documents import Json
 
 
 def print_report(report: "Report", report_format: Format) -> int:
@@ -48,7 +47,7 @@ def _say_how_to_call_us() -> None:
     show(["", advice, f"  alias torchdoctor={quote(command(*words))}"], sys.stderr)
 
 
-def rendered(document: Json, report_format: Format) -> str:
+def rendered(document: "Json", report_format: Format) -> str:
     """A report or a node file, in one of the formats that are not text."""
     if report_format == "json":
         return as_json(document)
@@ -57,7 +56,7 @@ def rendered(document: Json, report_format: Format) -> str:
     return ticket(document)
 
 
-def as_json(document: Json) -> str:
+def as_json(document: "Json") -> str:
     import json
 
     return json.dumps(document, indent=2) + "\n"

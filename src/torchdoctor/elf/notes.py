@@ -1,10 +1,12 @@
 """The notes that the loader acts on."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torchdoctor.core import limits
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError, ElfImage
+from torchdoctor.elf.layout import Segment
 
 
 def minimum_kernel(image: ElfImage) -> tuple[int, ...] | None:
@@ -32,22 +34,38 @@ def align_up(value: int, alignment: int) -> int:
     return -(-value // alignment) * alignment
 
 
+class Note(NamedTuple):
+    owner: bytes
+    type: int
+    description: bytes
+
+
+def read_notes(image: ElfImage, segment: Segment, length: int) -> Iterator[Note]:
+    """Those in the first `length` bytes of a segment."""
+    record, data = image.layout.record("III"), image.read(segment.p_offset, length, "notes")
+    alignment, at = 8 if segment.p_align == 8 else 4, 0
+    while at + record.size <= len(data):
+        name_size, size, note_type = record.unpack_from(data, at)
+        at += record.size
+        start = align_up(at + name_size, alignment)
+        if name_size or size or note_type:  # mold pads between notes
+            yield Note(
+                data[at : at + name_size].rstrip(b"\0"), note_type, data[start : start + size]
+            )
+        at = align_up(start + size, alignment)
+
+
 def _gnu_notes(image: ElfImage, wanted_type: int) -> Iterator[bytes]:
-    record, room = image.layout.record("III"), limits.NOTE_BYTES
+    room = limits.NOTE_BYTES
     for segment in image.segments:
         is_note = segment.p_type in (c.PT_NOTE, c.PT_GNU_PROPERTY)
         if not is_note or segment.p_offset + segment.p_filesz > image.size:
             continue
         length = min(segment.p_filesz, room // 2)  # a large one leaves room for those after it
+        room -= length
         try:
-            data = image.read(segment.p_offset, length, "notes")
+            for note in read_notes(image, segment, length):
+                if (note.owner, note.type) == (b"GNU", wanted_type):
+                    yield note.description
         except ElfError:  # it was cut meanwhile, which whatever reads it next will say
             return
-        room -= length
-        alignment, at = 8 if segment.p_align == 8 else 4, 0
-        while at + record.size <= len(data):
-            name_size, size, note_type = record.unpack_from(data, at)
-            start = align_up(at + record.size + name_size, alignment)
-            if note_type == wanted_type and data[at + record.size : start].startswith(b"GNU\0"):
-                yield data[start : start + size]
-            at = align_up(start + size, alignment)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from torchdoctor.elf import constants as c
 from torchdoctor.elf.file import ElfFile, ElfStore
 from torchdoctor.loader.build import LoaderBuild, read_build
 from torchdoctor.loader.cache import LoaderCache
@@ -13,7 +14,6 @@ from torchdoctor.loader.hwcaps import Capabilities, capabilities
 from torchdoctor.node.cpu import typical_cpu
 from torchdoctor.node.facts import Node
 
-_SMALLEST_PAGE = 4096
 _TOKEN = r"\$(?:\{(ORIGIN|LIB|PLATFORM)\}|(ORIGIN|LIB|PLATFORM)%s)"
 _TOKENS = re.compile(_TOKEN % "(?![A-Za-z0-9_])")
 _OLD_TOKENS = re.compile(_TOKEN % r"(?=/|\Z)")
@@ -57,7 +57,7 @@ class Settings:
 
     @property
     def page_size(self) -> int:
-        return self.system.node.page_size if self.is_native else _SMALLEST_PAGE
+        return self.system.node.page_size if self.is_native else c.SMALLEST_PAGE
 
     @property
     def binds_now(self) -> bool:

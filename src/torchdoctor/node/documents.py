@@ -9,6 +9,7 @@ from torchdoctor.core import limits
 from torchdoctor.core.decoding import decode_text, in_locale
 from torchdoctor.core.errors import TorchDoctorError
 
+Json = dict[str, Any]
 SCHEMA = 1
 _HOW = "Save one with `torchdoctor scan --format json` or `torchdoctor node --format json`."
 _KINDS = {

@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.versions import Version, dotted, parse_version
 from torchdoctor.node.cpu import Cpu
-from torchdoctor.node.documents import Record, read_document
+from torchdoctor.node.documents import Json, Record, read_document
 from torchdoctor.node.facts import Node
 from torchdoctor.node.gpus import DriverFile, Gpu, GpuFacts, Source
 
@@ -110,7 +110,7 @@ def _node(facts: Record) -> Node:
     return Node(name, kernel, recorded_cpu(facts), page_size, limit, os.getuid(), os.getgid())
 
 
-def gpu_facts_to_json(facts: GpuFacts) -> dict[str, Any]:
+def gpu_facts_to_json(facts: GpuFacts) -> Json:
     return {
         **vars(facts),
         "cuda": facts.cuda and dotted(facts.cuda),
@@ -124,6 +124,6 @@ def gpu_facts_from_json(value: object) -> GpuFacts:
     return recorded_gpus(Record({"gpu": value}, "the report"))
 
 
-def _gpu_to_json(gpu: Gpu) -> dict[str, Any]:
+def _gpu_to_json(gpu: Gpu) -> Json:
     capability = gpu.capability and dotted(gpu.capability)
     return {**vars(gpu), "capability": capability, "slices": list(gpu.slices)}

@@ -10,6 +10,7 @@ from torchdoctor.core.paths import ancestors, is_inside
 from torchdoctor.installs.model import Install, World
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.rewrite import Engine, check_edit
+from torchdoctor.repair.store.caveats import merged
 from torchdoctor.repair.store.transaction import has_interrupted_run, transaction
 
 
@@ -64,9 +65,9 @@ def locked_roots(plans: Sequence[Plan]) -> list[str]:
 
 def foreseen_caveats(plans: Sequence[Plan], engine: Engine) -> tuple[str, ...]:
     """What writing would say, or the refusal that it would raise."""
-    return tuple(
-        f"{change.path}: {caveat}"
+    by_file = {
+        change.path: check_edit(os.path.realpath(change.path), change.edit, engine)
         for change in disk_changes(plans)
         if isinstance(change, EditElf)
-        for caveat in check_edit(os.path.realpath(change.path), change.edit, engine)
-    )
+    }
+    return tuple(merged(by_file))

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchdoctor import __version__
 from torchdoctor.core.rule_formats import Rule
 from torchdoctor.core.rules import Rules
 from torchdoctor.core.text import count, quote
-from torchdoctor.node.documents import SCHEMA
+from torchdoctor.node.documents import SCHEMA, Json
 
 if TYPE_CHECKING:
     from torchdoctor.checks.log import Cause, Reading
 
-Json = dict[str, Any]
 _HEAD = {"schema": SCHEMA, "torchdoctor": __version__, "command": "explain"}
 
 

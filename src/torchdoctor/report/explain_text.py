@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Iterator
 
 from torchdoctor.core.text import command, listing, printable
-from torchdoctor.report.explain import Json, log_verdict, repeats, text_blocks
+from torchdoctor.node.documents import Json
+from torchdoctor.report.explain import log_verdict, repeats, text_blocks
 from torchdoctor.report.terminal import Line
 
 _WIDTH = 79

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 from torchdoctor import __version__
 from torchdoctor.api import FixReport, PreflightReport, Report
@@ -17,7 +16,7 @@ from torchdoctor.core.text import command
 from torchdoctor.evidence.gpu.driver import driver_on_disk
 from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.objects import LoadedObject
-from torchdoctor.node.documents import SCHEMA
+from torchdoctor.node.documents import SCHEMA, Json
 from torchdoctor.node.facts import Node, read_node
 from torchdoctor.node.gpus import GpuFacts
 from torchdoctor.node.identity import operating_system, slurm_job
@@ -26,8 +25,6 @@ from torchdoctor.node.sites import active_sites
 from torchdoctor.node.variables import loading_variables
 from torchdoctor.report.headline import headline
 from torchdoctor.report.terminal import Line
-
-Json = dict[str, Any]
 
 
 def to_json(report: Report) -> Json:

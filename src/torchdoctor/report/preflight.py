@@ -9,12 +9,13 @@ from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.checks.verdict import Status, Verdict
 from torchdoctor.checks.verdict_groups import Group
 from torchdoctor.core.text import count, quote
+from torchdoctor.node.documents import Json
 from torchdoctor.node.slurm import compress_hosts
+from torchdoctor.report.findings import paragraphs
 from torchdoctor.report.headline import KIND_NAMES
-from torchdoctor.report.json import Json, finding_json, to_json
+from torchdoctor.report.json import finding_json, to_json
 from torchdoctor.report.node import gpu_summary
 from torchdoctor.report.terminal import Line
-from torchdoctor.report.text import paragraphs
 
 _STYLES: dict[Status, str] = {"failed": "bold red", "not checked": "bold", "passed": "bold green"}
 _START = "torchdoctor preflight "

@@ -7,8 +7,7 @@ from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind, Table
 from torchdoctor.elf.image import ElfImage
-from torchdoctor.elf.layout import Segment
-from torchdoctor.elf.notes import align_up
+from torchdoctor.elf.notes import read_notes
 
 _BUILD_ID = (b"GNU", 3)
 # Notes that only describe the file. Any other may be read at run time: the loader takes CET, BTI
@@ -62,7 +61,7 @@ def _descriptive_notes(survey: Survey) -> Iterator[int]:
     for number, segment in enumerate(image.segments):
         if segment.p_type != c.PT_NOTE or segment.p_filesz > _MAX_NOTE_BYTES:
             continue
-        notes = set(_note_types(image, segment))
+        notes = {(n.owner, n.type) for n in read_notes(image, segment, segment.p_filesz)}
         if notes <= _DESCRIPTIVE_NOTES and not (_BUILD_ID in notes and _reads_headers(survey)):
             yield number
 
@@ -74,18 +73,6 @@ def _reads_headers(survey: Survey) -> bool:
         for table in survey.tables
         if table.kind is Kind.STRINGS
     )
-
-
-def _note_types(image: ElfImage, segment: Segment) -> Iterator[tuple[bytes, int]]:
-    record = image.layout.record("III")
-    data = image.read(segment.p_offset, segment.p_filesz, "notes")
-    alignment, at = 8 if segment.p_align == 8 else 4, 0
-    while at + record.size <= len(data):
-        name_size, size, note_type = record.unpack_from(data, at)
-        at += record.size
-        if name_size or size or note_type:  # mold pads between notes
-            yield data[at : at + name_size].rstrip(b"\0"), note_type
-        at = align_up(align_up(at + name_size, alignment) + size, alignment)
 
 
 def _in_the_way(survey: Survey, length: int) -> tuple[Table, ...] | None:

@@ -11,14 +11,13 @@ from torchdoctor.elf.image import ElfImage
 from torchdoctor.elf.layout import Segment
 
 MAX_PADDING = 15  # between two tables that count as neighbours
-_SMALLEST_PAGE = 4096
 _CHUNK = 1 << 20
 _MAX_SIZES = {Kind.INTERPRETER: 4096, Kind.DYNAMIC: 16 << 20}
 
 
 def page_size(image: ElfImage) -> int:
     """The largest that the file was linked for, whatever this machine's is."""
-    return max(_SMALLEST_PAGE, *(load.p_align for load in image.loads))
+    return max(c.SMALLEST_PAGE, *(load.p_align for load in image.loads))
 
 
 class Survey:

@@ -3,17 +3,16 @@
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
 
 from torchdoctor import __version__
 from torchdoctor.core.text import size
+from torchdoctor.node.documents import Json
 from torchdoctor.node.saved import gpu_facts_from_json
 from torchdoctor.report.headline import KIND_NAMES
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import facts, fenced, section
 from torchdoctor.report.node import gpu_summary
 
-Json = dict[str, Any]
 _TOLD_ELSEWHERE = ("HOME", "LOADEDMODULES", "EBVERSION")
 _ABIS = {True: "C++11", False: "pre-C++11", None: None}
 

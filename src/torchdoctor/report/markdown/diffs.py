@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from torchdoctor.core.rules import Rules
 from torchdoctor.core.text import count
+from torchdoctor.node.documents import Json
 from torchdoctor.node.variables import loading_variables
 from torchdoctor.report.diff import absence
-from torchdoctor.report.markdown.background import Json, about
+from torchdoctor.report.markdown.background import about
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import facts, fenced, joined, section
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchdoctor.report.explain import Json, log_verdict, repeats, text_blocks
+from torchdoctor.node.documents import Json
+from torchdoctor.report.explain import log_verdict, repeats, text_blocks
 from torchdoctor.report.markdown.background import about
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import code, facts, fenced, joined, prose, section

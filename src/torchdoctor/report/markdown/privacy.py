@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from torchdoctor.core.text import command
+from torchdoctor.node.documents import Json
 from torchdoctor.report.markdown.masking import Mask, mask_for
 
 # The option as suggested commands spell it, with its one shell word.
@@ -14,7 +15,7 @@ _HOSTS = ("name", "hostlist", "nodes", "exclude")
 
 
 class Privacy:
-    def __init__(self, *documents: dict[str, Any]) -> None:
+    def __init__(self, *documents: Json) -> None:
         recorded = [document.get("environment") or {} for document in documents]
         self._variables = {name for variables in recorded for name in variables}
         self._mask: Mask = mask_for(variables.get("HOME", "") for variables in recorded)

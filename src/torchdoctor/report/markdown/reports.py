@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from torchdoctor.core.findings import SEVERITIES
 from torchdoctor.core.text import count, quote, size
-from torchdoctor.report.markdown.background import Json, about, background
+from torchdoctor.node.documents import Json
+from torchdoctor.report.markdown.background import about, background
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import code, facts, fenced, joined, prose, section
 
