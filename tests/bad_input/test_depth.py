@@ -91,4 +91,4 @@ def test_a_chain_in_which_each_library_tries_the_folders_of_all_before_it(shell,
 def test_a_folder_in_which_each_file_loads_a_thousand_others(shell, build):
     first = chain(build, last_needs=0)
     result = user.run(shell, "scan", first.parent)
-    assert result.returncode == 0 and "more libraries than one scan keeps" in result.stdout
+    assert (result.returncode, result.stdout) == (2, "") and "Name fewer files" in result.stderr

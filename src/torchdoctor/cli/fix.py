@@ -6,8 +6,10 @@ from typing import Annotated, Literal
 from torchdoctor.cli.declarations import Option
 from torchdoctor.cli.options import Modelling, Paths, ReportFormat
 from torchdoctor.cli.output import print_report
+from torchdoctor.core import memory
 
 
+@memory.watched()
 def fix(
     options: Modelling,
     paths: Paths = (),

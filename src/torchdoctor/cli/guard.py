@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from torchdoctor.checks.verdict import Verdict, decode, encode
 from torchdoctor.cli.bugs import describe_bug
+from torchdoctor.core import memory
 from torchdoctor.core.errors import TorchDoctorError
 
 # The checks give their own children the time limit. This is for writing up what they found.
@@ -73,11 +74,13 @@ def _serve(checks: Checks, descriptor: int, seconds: float, strict: bool) -> NoR
 
             last = None
             try:
-                for verdict in checks():
-                    last = send(verdict)
+                with memory.watched():
+                    for verdict in checks():
+                        last = send(verdict)
             except TorchDoctorError as error:
                 reason = " ".join([f"{error.message}.", *error.hints]).removesuffix(".")
-                send(replace(cut_short(last, reason, strict), is_misuse=last is None))
+                is_misuse = last is None and not isinstance(error, memory.OutOfMemory)
+                send(replace(cut_short(last, reason, strict), is_misuse=is_misuse))
             except Exception as error:
                 send(cut_short(last, describe_bug(error), strict))
             pipe.write(_FINISHED + b"\n")

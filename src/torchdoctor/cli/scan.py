@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from torchdoctor.cli.options import Modelling, NodeFile, Paths, ReportFormat
 from torchdoctor.cli.output import print_report
+from torchdoctor.core import memory
 
 
+@memory.watched()
 def scan(
     options: Modelling,
     paths: Paths = (),

@@ -5,8 +5,10 @@ from typing import Annotated, Literal
 from torchdoctor.cli.declarations import Option
 from torchdoctor.cli.options import Modelling, Paths
 from torchdoctor.cli.status import ERRORS_FOUND
+from torchdoctor.core import memory
 
 
+@memory.watched()
 def tree(
     options: Modelling,
     paths: Paths = (),

@@ -5,10 +5,12 @@ from typing import Annotated
 from torchdoctor.cli.declarations import Argument
 from torchdoctor.cli.options import Modelling, Paths
 from torchdoctor.cli.status import ERRORS_FOUND
+from torchdoctor.core import memory
 from torchdoctor.core.text import command
 from torchdoctor.report.terminal import show
 
 
+@memory.watched()
 def why(
     options: Modelling,
     name: Annotated[str, Argument("NAME", "A library, or a C or C++ symbol.")],

@@ -1,5 +1,9 @@
 """The limits on size and depth. docs/bad-input.md sets them beside real values."""
 
+# All that one command takes
+MEGABYTES = 128
+UNWATCHED_MEGABYTES = 28  # of those: Python itself, and what is added between two looks
+
 # One ELF file
 PROGRAM_HEADERS = 1 << 11
 DYNAMIC_ENTRIES = 1 << 12
@@ -25,12 +29,11 @@ LOADER_SLASHES = 1 << 14
 KEPT_SYMBOLS = 1 << 20
 KEPT_STRING_BYTES = 32 << 20
 KEPT_TEXT = 1 << 21  # characters
-KEPT_BLOCKS = 16  # for each file
+KEPT_BLOCKS = 1 << 10  # of 4 kB
 OPEN_FILES = 128
 
-# What it keeps of its processes
-KEPT_ATTEMPTS = 100_000  # in one. Past it, places where nothing was found are not recorded.
-KEPT_OBJECTS = 20_000  # in all those of a folder's files. The files past it are listed as skipped.
+# Past this many in one process, places where nothing was found are not recorded.
+KEPT_ATTEMPTS = 100_000
 
 # ld.so.cache
 CACHE_BYTES = 8 << 20

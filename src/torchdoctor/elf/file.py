@@ -94,7 +94,8 @@ class ElfStore:
         if key not in self._parsed:
             read = partial(self.view.disk.read, file.real_path, file.entry)
             read(0, 0)
-            self._parsed[key] = ElfFile(ElfImage(read, file.entry.size), self._room)
+            image = ElfImage(read, file.entry.size, self._room.blocks)
+            self._parsed[key] = ElfFile(image, self._room)
         return _EditedFile(self._parsed[key], file.edit) if file.edit else self._parsed[key]
 
     def find(self, path: str) -> ElfFile | None:

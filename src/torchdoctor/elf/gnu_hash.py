@@ -15,7 +15,7 @@ _SEED, _SEED_DIGITS = 5381, b"4v2"
 _MOST_DIGITS = 600  # Python can be set to refuse longer numbers
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 14)
 def gnu_hash(name: bytes) -> int:
     if len(name) > _MOST_DIGITS:
         code = _SEED

@@ -11,6 +11,7 @@ from torchdoctor.elf import constants as c
 from torchdoctor.elf.layout import Header, Layout, Segment
 
 Read = Callable[[int, int], bytes]  # (offset, length) to at most that many bytes
+Blocks = dict[tuple[Read, int], bytes]  # by file and number, oldest first
 
 _BLOCK = 4096
 _DYNAMIC = "dynamic section"
@@ -27,10 +28,11 @@ def past_limit(limit: int, what: str) -> ElfError:
 class ElfImage:
     """Reads on first use, so that a file can be judged by its header alone."""
 
-    def __init__(self, read: Read, size: int) -> None:
+    def __init__(self, read: Read, size: int, blocks: Blocks | None = None) -> None:
+        """`blocks` is a cache that the images of one scan share."""
         self._read = read
         self.size = size
-        self._blocks: dict[int, bytes] = {}
+        self._blocks = {} if blocks is None else blocks
 
     @cached_property
     def head(self) -> bytes:
@@ -131,12 +133,13 @@ class ElfImage:
         return data[:end]
 
     def _block(self, index: int) -> bytes:
-        if index not in self._blocks:
+        key = self._read, index
+        if key not in self._blocks:
             if len(self._blocks) >= limits.KEPT_BLOCKS:
                 del self._blocks[next(iter(self._blocks))]
             offset = index * _BLOCK
-            self._blocks[index] = self._checked_read(offset, _BLOCK) if offset < self.size else b""
-        return self._blocks[index]
+            self._blocks[key] = self._checked_read(offset, _BLOCK) if offset < self.size else b""
+        return self._blocks[key]
 
     def _checked_read(self, offset: int, length: int) -> bytes:
         try:

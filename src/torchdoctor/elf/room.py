@@ -1,8 +1,9 @@
-"""The memory that the symbol tables of one scan share, however many files it reads."""
+"""The memory that the files of one scan share, however many they are."""
 
 from collections.abc import Callable
 
 from torchdoctor.core import limits
+from torchdoctor.elf.image import Blocks
 
 
 class Room:
@@ -10,6 +11,7 @@ class Room:
         self.symbols_left = limits.KEPT_SYMBOLS
         self.string_bytes_left = limits.KEPT_STRING_BYTES
         self.shares: dict[Share, None] = {}  # oldest first
+        self.blocks: Blocks = {}
 
 
 class Share:

@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from torchdoctor.core import limits
 from torchdoctor.core.findings import Skipped
-from torchdoctor.core.text import count
 from torchdoctor.installs.hosts import NO_HOST, choose_host, plain_program
 from torchdoctor.installs.late import load_late
 from torchdoctor.installs.model import Absence, Host, Install, Session, World
@@ -19,8 +17,6 @@ from torchdoctor.installs.replay import Replay
 from torchdoctor.loader.faults import Fault, GlibcBuildOnMusl
 from torchdoctor.loader.process import Mode
 from torchdoctor.loader.start import NotModelled, start
-
-_ATTEMPTS_TO_AN_OBJECT = 10  # by the memory that they take
 
 
 @dataclass(frozen=True)
@@ -42,22 +38,11 @@ def sessions(world: World, install: Install, hosting: Hosting) -> Iterator[Sessi
     if host is None and hosting.earlier:  # something has to have opened them
         host = plain_program(world)
     targets = _targets(world, install, host, hosting.host == NO_HOST)
-    kept = 0
-    for number, target in enumerate(targets, 1):
+    for target in targets:
         elf = world.store.find(target)
         # Among a folder's files, a program is its own host: it cannot be loaded into another.
         is_own_host = len(targets) > 1 and elf is not None and elf.is_program
-        session = _session(world, install, None if is_own_host else host, target, hosting)
-        attempts = sum(len(lookup.attempts) for _, lookup in session.lookups())
-        kept += len(session.all_objects) + attempts // _ATTEMPTS_TO_AN_OBJECT
-        if kept > limits.KEPT_OBJECTS and (left := targets[number:]):
-            reason = (
-                f"{count(len(left), 'file')} from {left[0]} on; those before it load more "
-                "libraries than one scan keeps, so name these in another"
-            )
-            yield replace(session, skipped=(*session.skipped, Skipped("loading", reason)))
-            return
-        yield session
+        yield _session(world, install, None if is_own_host else host, target, hosting)
 
 
 def _targets(world: World, install: Install, host: Host | None, one_by_one: bool) -> Sequence[str]:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 
+from torchdoctor.core import memory
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.paths import ancestors
 from torchdoctor.core.text import printable
@@ -50,6 +51,7 @@ def session(stores: Iterable[Store], paths: Iterable[str] = ()) -> Iterator[Sess
 
     Each run takes its own locks and then looks for other runs', so of two, one sees the other.
     """
+    memory.stop_watching()  # a write is never cut short for it
     wanted, folders = set(stores), {os.path.dirname(path) for path in paths}
     announce = cache(_announce)
     with _THREADS:

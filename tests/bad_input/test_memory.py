@@ -1,0 +1,151 @@
+"""Crowds of files that each keep to the limits, and together would take gigabytes."""
+
+import json
+import os
+import resource
+import struct
+import sys
+
+import pytest
+
+import torchdoctor
+from tests.bad_input.forgery import Forgery
+from tests.support import TORCHDOCTOR
+from torchdoctor.core import memory
+from torchdoctor.elf import constants as c
+
+# Started from the test's process, the command would inherit its peak.
+MEASURED = """
+import os, sys
+_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024)
+"""
+
+
+def dynamic_entries(file):
+    file.add_entries((0x60001000 + number, 1 << 40) for number in range(4000))
+
+
+def missing_libraries(file):
+    start = file.add_string(b"\0".join(b"%07d" % number for number in range(4000)))
+    file.add_entries((c.DT_NEEDED, start + 8 * number) for number in range(4000))
+
+
+def long_needed_names(file):
+    start = file.add_string(b"a" * 4000)
+    file.add_entries((c.DT_NEEDED, start + number) for number in range(250))
+
+
+def search_folders(file):
+    folders = file.add_string(b":".join(b"/%d" % number for number in range(38_000)))
+    file.add_entries([(c.DT_RUNPATH, folders), (c.DT_NEEDED, file.add_string(b"libgone.so"))])
+
+
+def versions(file):
+    name = file.add_string(b"a" * 200)
+    needs = b"".join(struct.pack("<IHHII", 1 << 30, 0, 2, name, 16) for _ in range(4000))
+    table = struct.pack("<HHIII", 1, 1, file.add_string(b"libtop.so"), 16, 0) + needs[:-4]
+    file.add_entries([(c.DT_VERNEED, file.add(table + bytes(4)))])
+
+
+def unbound_symbols(file):
+    count = 8000
+    start = file.add_string(b"\0".join(b"%01000d" % number for number in range(count)))
+    file.set_symbols(range(start, start + 1001 * count, 1001))
+    calls = b"".join(struct.pack("<8xII8x", 7, number) for number in range(1, count))
+    file.set_tag(c.DT_JMPREL, file.add(calls))
+    file.set_tag(c.DT_PLTRELSZ, len(calls))
+
+
+def crowd(shell, build, forge, size):
+    """A library that needs `size` copies of a forged one."""
+    first = Forgery(build.lib("first.so", soname="", calls=["f"], flags=["--hash-style=sysv"]))
+    forge(first)
+    first.finish()
+    top = Forgery(build.lib("lib/libtop.so", rpath="$ORIGIN"))
+    top.add_entries([(c.DT_NEEDED, top.add_string(b"lib%d.so" % n)) for n in range(size)])
+    top.finish()
+    copy = f"cp {first.path} {top.path.parent}/lib$n.so"  # which keeps the holes
+    shell.paste(f"for n in $(seq 0 {size - 1}); do {copy}; done")
+    return top.path
+
+
+def measured(shell, *words):
+    result = shell.run(sys.executable, "-c", MEASURED, TORCHDOCTOR, *words, timeout=300)
+    *output, last = result.stdout.splitlines()
+    status, peak = map(int, last.split())
+    return status, peak, "\n".join(output), result.stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("forge", "size"),
+    [
+        *((dynamic_entries, 400), (missing_libraries, 30), (long_needed_names, 100)),
+        *((search_folders, 30), (versions, 200), (unbound_symbols, 30)),
+    ],
+)
+def test_a_crowd_is_refused_within_the_limit(shell, build, forge, size):
+    top = crowd(shell, build, forge, size)
+    for path in (top, top.parent):
+        status, peak, output, errors = measured(shell, "scan", path)
+        assert (status, output) == (2, "") and "more than 128 MB" in errors and peak < 128 << 20
+
+
+@pytest.fixture
+def small_crowd(shell, build):
+    shell.env["TORCHDOCTOR_MEMORY_MB"] = 48
+    return crowd(shell, build, dynamic_entries, 80)
+
+
+@pytest.mark.parametrize("words", [["tree"], ["why", "f"], ["fix", "--add-origin"]], ids=" ".join)
+def test_no_command_goes_on_with_part_of_the_files(shell, small_crowd, words):
+    before = {path: path.stat().st_ino for path in small_crowd.parent.iterdir()}
+    result = shell.cli(*words, small_crowd.parent)
+    assert (result.returncode, result.stdout) == (2, "") and "more than 48 MB" in result.stderr
+    assert {path: path.stat().st_ino for path in small_crowd.parent.iterdir()} == before
+
+
+def test_the_line_that_allows_more_lets_the_scan_finish(shell, small_crowd):
+    line = shell.cli("scan", small_crowd).stderr.partition("allow more: ")[2].strip()
+    result = shell.paste(f"{line}; torchdoctor scan {small_crowd} --format json")
+    assert len(json.loads(result.stdout)["loads"][0]["objects"]) > 80
+
+
+def test_a_job_runs_unchecked(shell, small_crowd):
+    result = shell.cli("preflight", small_crowd, "--", "echo", "ran")
+    assert result.stdout == "ran\n" and "more than 48 MB" in result.stderr
+    assert shell.cli("preflight", small_crowd).returncode == 0
+    assert shell.cli("preflight", small_crowd, "--strict").returncode == 2
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_DATA, resource.RLIMIT_AS])
+def test_a_limit_of_the_shell_is_not_called_a_bug(shell, build, limit):
+    def confine():
+        resource.setrlimit(limit, (64 << 20, 64 << 20))
+
+    top = crowd(shell, build, dynamic_entries, 150)
+    result = shell.run(TORCHDOCTOR, "scan", top, preexec_fn=confine)
+    assert result.returncode == 2 and "not enough memory" in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("value", ["1G", "0", "-5"])
+def test_a_limit_that_is_not_usable(shell, value):
+    shell.env["TORCHDOCTOR_MEMORY_MB"] = value
+    result = shell.cli("scan")
+    assert result.returncode == 2 and f"TORCHDOCTOR_MEMORY_MB is {value}," in result.stderr
+
+
+def test_a_write_is_not_cut_short(build, monkeypatch):
+    monkeypatch.setenv("TORCHDOCTOR_MEMORY_MB", "48")
+    library, ballast = build.lib("libx.so"), []
+
+    def grow(*_):
+        ballast.append(os.urandom(40 << 20))
+        sum(range(3_000_000))
+
+    with memory.watched():
+        report = torchdoctor.fix(library, add_origin=True, progress=grow)
+    assert ballast and report.outcome.changes
+    with pytest.raises(memory.OutOfMemory), memory.watched():
+        grow()
