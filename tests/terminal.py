@@ -11,6 +11,7 @@ import termios
 
 from tests.support import PLAIN_ENV
 
+BASH, ZSH = ("bash", "--norc", "-i"), ("zsh", "-i")
 _SIZE = struct.pack("HHHH", 24, 80, 0, 0)
 
 
@@ -36,9 +37,9 @@ def on_terminal(command, env, typed=""):
     return received.decode().replace("\r\n", "\n")
 
 
-def completed(keys, env, setup='eval "$(torchdoctor --show-completion)"'):
-    """The line that an interactive bash makes of these keys."""
+def completed(keys, env, setup='eval "$(torchdoctor --show-completion)"', shell=BASH):
+    """The line that an interactive shell makes of these keys."""
     to_start_of_line = "\x01"
     typed = f'{setup}\n{keys}{to_start_of_line}echo "line"is \nexit\n'
-    output = on_terminal(["bash", "--norc", "-i"], env, typed)
+    output = on_terminal(shell, env, typed)
     return re.findall(r"lineis (.*)", output)[-1]

@@ -9,7 +9,7 @@ import pytest
 from fixtures import founding
 from tests.command_lines import command_lines, parse
 from tests.support import TORCHDOCTOR, doctor, execute, needs_tool
-from tests.terminal import completed, on_terminal
+from tests.terminal import BASH, ZSH, completed, on_terminal
 from torchdoctor.cli.declarations import COMMAND_NAMES
 
 ON_PATH = {"PATH": f"{TORCHDOCTOR.parent}:/usr/bin:/bin"}
@@ -74,8 +74,7 @@ def test_a_terminal_breaks_sentences_between_words_and_a_log_does_not(shell, bui
     assert sentence in logged and sentence not in shown
 
 
-@needs_tool("bash")
-@pytest.mark.parametrize(
+completions = pytest.mark.parametrize(
     ("keys", "line"),
     [
         ("torchdoctor pre\t--min-\t", "torchdoctor preflight --min-capability"),
@@ -83,6 +82,10 @@ def test_a_terminal_breaks_sentences_between_words_and_a_log_does_not(shell, bui
         ("torchdoctor scan {folder}/libfo\t", "torchdoctor scan {folder}/libfound.so"),
     ],
 )
+
+
+@needs_tool("bash")
+@completions
 def test_completion_in_bash(build, keys, line):
     folder = build.file("libfound.so", "").parent
     assert completed(keys.format(folder=folder), ON_PATH) == line.format(folder=folder)
@@ -91,5 +94,25 @@ def test_completion_in_bash(build, keys, line):
 @needs_tool("bash")
 def test_installed_completion_works_in_the_next_shell(tmp_path):
     env = ON_PATH | {"HOME": tmp_path}
-    on_terminal(["bash", "--norc", "-i"], env, "torchdoctor --install-completion\nexit\n")
+    on_terminal(BASH, env, "torchdoctor --install-completion\nexit\n")
     assert completed("torchdoctor setr\t", env, setup=". ~/.bashrc") == "torchdoctor setrpaths"
+
+
+@needs_tool("zsh")
+@completions
+def test_installed_completion_in_zsh(build, keys, line):
+    folder = build.file("libfound.so", "").parent
+    env = ON_PATH | {"HOME": folder}
+    on_terminal(["zsh", "-c", "torchdoctor --install-completion; true"], env)
+    keys = keys.format(folder=folder).replace("\t", "\t\t", 1)  # the first only loads the script
+    assert completed(keys, env, setup="", shell=ZSH) == line.format(folder=folder)
+
+
+@needs_tool("fish")
+def test_installed_completion_in_fish(build):
+    library = build.file("libfound.so", "")
+    env = ON_PATH | {"HOME": build.folder}
+    on_terminal(["fish", "-c", "torchdoctor --install-completion; true"], env)
+    for typed, offered in {"pre": "preflight", f"scan {build.folder}/libfo": library}.items():
+        answer = on_terminal(["fish", "-c", f"complete -C 'torchdoctor {typed}'"], env)
+        assert answer.split()[0] == str(offered)
