@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from torchdoctor.core.values import frozen
 
 Path = str | os.PathLike[str]
 Paths = Path | Sequence[Path]
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """How processes are modelled. Each field is the command-line option of the same name."""
 

@@ -1,10 +1,11 @@
 """What scan, fix and preflight give back."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.findings import Finding, Skipped, any_fails
+from torchdoctor.core.values import frozen
 
 if TYPE_CHECKING:
     from torchdoctor.node.gpus import GpuFacts
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from torchdoctor.repair.outcome import Outcome
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     diagnoses: tuple[Diagnosis, ...]
     strict: bool
@@ -32,7 +33,7 @@ class Report:
         return not any_fails(self.findings, self.strict)
 
 
-@dataclass(frozen=True)
+@frozen
 class FixReport(Report):
     """The findings are those that are left, or that would be after a dry run."""
 
@@ -40,7 +41,7 @@ class FixReport(Report):
     dry_run: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class PreflightReport(Report):
     unchecked: tuple[str, ...] = ()  # why the job may fail although no error was found
 

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from torchdoctor.core.findings import Remedy, Severity
 from torchdoctor.core.rules import Rules
 from torchdoctor.core.text import command
+from torchdoctor.core.values import frozen_by_identity
 from torchdoctor.evidence.dossier import Dossier
 from torchdoctor.installs.model import Install, Role, Session
 from torchdoctor.loader import trace
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Fault, covariant=True)
 K = TypeVar("K")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Problem(Generic[F]):
     fault: F
     role: Role

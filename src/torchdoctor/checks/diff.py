@@ -4,12 +4,12 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torchdoctor.core import limits
 from torchdoctor.core.names import stem
 from torchdoctor.core.paths import ancestors
 from torchdoctor.core.text import listing, size
+from torchdoctor.core.values import frozen
 from torchdoctor.core.versions import dotted, numbers
 from torchdoctor.loader.objects import VIA_NAMES
 from torchdoctor.node.documents import Record, recorded_variables
@@ -33,7 +33,7 @@ _TOPIC_OF_RULE = {
 _UNTELLING = ("HOME", "PATH", "MODULEPATH", "LOADEDMODULES", "SLURM_TMPDIR", "EBROOT", "EBVERSION")
 
 
-@dataclass(frozen=True)
+@frozen
 class Difference:
     topic: str
     name: str
@@ -42,7 +42,7 @@ class Difference:
     is_likely_cause: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fact:
     shown: str
     compared: object

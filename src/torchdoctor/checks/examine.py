@@ -1,7 +1,7 @@
 """Runs every check on an install."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torchdoctor.checks import (
     completeness,
@@ -22,6 +22,7 @@ from torchdoctor.checks import (
 from torchdoctor.checks.case import Case
 from torchdoctor.core.findings import Finding, Skipped, worst_first
 from torchdoctor.core.text import count
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.dossier import Dossier
 from torchdoctor.evidence.surroundings import Surroundings
 from torchdoctor.installs.build_info import uses_cxx11_abi
@@ -55,7 +56,7 @@ _CHECKS: tuple[Callable[[Case], Iterable[Finding]], ...] = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Inquiry:
     """How installs are to be examined."""
 
@@ -64,7 +65,7 @@ class Inquiry:
     options: tuple[str, ...] = ()  # as a command line, for the commands that findings suggest
 
 
-@dataclass(frozen=True)
+@frozen
 class Diagnosis:
     world: World
     install: Install

@@ -12,6 +12,7 @@ from torchdoctor.checks.node.examine import check_node
 from torchdoctor.checks.node.probe import DISAGREEMENT, probe
 from torchdoctor.checks.survey import check_rule_names
 from torchdoctor.core.findings import Evidence, Finding, Skipped, worst_first
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.gpu.driver import ask_driver
 from torchdoctor.installs import arguments, discover
 from torchdoctor.installs.command import Launch, Unknown, follow
@@ -24,7 +25,7 @@ _ALSO_IN_SCAN = ("driver-stub", "unlinked-backend")
 _NAME_IT = "to check an install anyway, give its path"
 
 
-@dataclass(frozen=True)
+@frozen
 class Judgement:
     diagnoses: tuple[Diagnosis, ...] = ()
     gpus: GpuFacts | None = None

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import BinaryIO
 
 from torchdoctor.core.rule_formats import Rule
 from torchdoctor.core.rules import Rules
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.log import stream
 from torchdoctor.evidence.log.search import MAX_COUNTED, MAX_QUOTES, Quote, Search, Symptom
 
@@ -21,7 +21,7 @@ class Weight(IntEnum):
     VAGUE = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Cause:
     rule: str
     weight: Weight
@@ -32,7 +32,7 @@ class Cause:
     install: str | None  # the PATH that the log points to, if it exists here
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     name: str
     lines: int

@@ -1,16 +1,16 @@
 """One look at the files: the installs that were asked for, and how to examine them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torchdoctor.checks.examine import Diagnosis, Inquiry, examine
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 from torchdoctor.installs import arguments, discover
 from torchdoctor.installs.model import Install, World
 from torchdoctor.installs.sessions import Earlier
 
 
-@dataclass(frozen=True)
+@frozen
 class Survey:
     """What it has read is never read again, so a write calls for a new one."""
 

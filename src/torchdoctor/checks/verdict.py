@@ -1,10 +1,11 @@
 """What preflight concluded on one node, as a plain value that can cross to another process."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from torchdoctor.core.findings import SEVERITIES, Evidence, Finding, Remedy, Skipped, any_fails
+from torchdoctor.core.values import frozen
 
 Status = Literal["failed", "not checked", "passed"]
 
@@ -24,7 +25,7 @@ _SHAPE = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     strict: bool = False
     subject: str = ""  # the installs and their hosts, in words

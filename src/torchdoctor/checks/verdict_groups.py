@@ -3,9 +3,9 @@
 import re
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torchdoctor.checks.verdict import Status, Verdict, decode
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.srun import Round
 from torchdoctor.evidence.task_output import Reply
 from torchdoctor.node.documents import is_oversized
@@ -14,7 +14,7 @@ _ORDER: tuple[Status, ...] = ("failed", "not checked", "passed")
 _KILLED = 128  # a shell adds the signal's number to it
 
 
-@dataclass(frozen=True)
+@frozen
 class Group:
     nodes: tuple[str, ...]
     verdict: Verdict  # that of the first of them

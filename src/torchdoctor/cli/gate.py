@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TextIO
 
 from torchdoctor import api
@@ -20,6 +20,7 @@ from torchdoctor.cli.output import rendered
 from torchdoctor.cli.status import COULD_NOT_RUN, ERRORS_FOUND
 from torchdoctor.core import shipped
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence import srun
 from torchdoctor.evidence.task_output import as_lines
 from torchdoctor.node.documents import Json
@@ -36,7 +37,7 @@ _START_TASK = (
 _LAUNCH_SECONDS = 20  # for srun, and for Python to start from a cold file server
 
 
-@dataclass(frozen=True)
+@frozen
 class Gate:
     paths: tuple[str, ...]
     options: api.Options

@@ -1,12 +1,13 @@
 """Planned changes to files, as values: tried on the model first, then written."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from torchdoctor.core.values import frozen
 
 PathTag = Literal["rpath", "runpath"]
 
 
-@dataclass(frozen=True)
+@frozen
 class SearchPath:
     """A file's whole search path. It replaces both tags; with no entries, neither is left."""
 
@@ -23,7 +24,7 @@ def entry_key(entry: str) -> str:
     return entry.replace("${ORIGIN}", "$ORIGIN").rstrip("/") or entry
 
 
-@dataclass(frozen=True)
+@frozen
 class ElfEdit:
     """What an ELF file should say afterwards. A field at its default is left alone."""
 
@@ -44,7 +45,7 @@ class ElfEdit:
 # In each change, `path` is absolute and the folders in it are real, not symlinks.
 
 
-@dataclass(frozen=True)
+@frozen
 class EditElf:
     """Replace the regular file at `path` with an edited copy."""
 
@@ -52,7 +53,7 @@ class EditElf:
     edit: ElfEdit
 
 
-@dataclass(frozen=True)
+@frozen
 class Link:
     """Make `path` a symlink to `target`. Whatever is there now is kept as a backup."""
 
@@ -60,7 +61,7 @@ class Link:
     target: str
 
 
-@dataclass(frozen=True)
+@frozen
 class MoveAside:
     """Move the file or symlink at `path` into the backups."""
 

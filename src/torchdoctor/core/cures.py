@@ -1,9 +1,9 @@
 """What would cure a finding. The repair layer turns a cure into changes, and tries them."""
 
-from dataclasses import dataclass
+from torchdoctor.core.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Provide:
     """Make the library `name` resolve to the file `copy`."""
 
@@ -11,7 +11,7 @@ class Provide:
     copy: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Relink:
     """Turn the file at `path` back into the symlink that it was meant to be."""
 
@@ -19,24 +19,24 @@ class Relink:
     target: str
 
 
-@dataclass(frozen=True)
+@frozen
 class SetAside:
     paths: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class DropEntries:
     path: str
     entries: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class SetInterpreter:
     path: str
     interpreter: str
 
 
-@dataclass(frozen=True)
+@frozen
 class ClearStack:
     path: str
 

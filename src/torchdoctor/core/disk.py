@@ -5,10 +5,10 @@ import errno
 import os
 import stat
 import weakref
-from dataclasses import dataclass
 
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 
 DELETED_FOLDER = "/(a working folder that has been deleted)"  # so that no relative path is found
 # Opening a FIFO would hang, and a device may act, so none of these is opened.
@@ -20,7 +20,7 @@ _LARGE_FILE = 1 << 20
 _PIPE_OR_DEVICE = (errno.EINVAL, "it is a pipe or a device")
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """What lstat says of one name."""
 

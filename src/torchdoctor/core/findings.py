@@ -1,10 +1,10 @@
 """What a check has to say. Plain text only: markup is the business of reports."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from torchdoctor.core.cures import Cure
+from torchdoctor.core.values import frozen
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -15,7 +15,7 @@ class Evidence(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Remedy:
     text: str
     command: str | None = None
@@ -24,7 +24,7 @@ class Remedy:
     is_last_resort: bool = False  # left out once something is known to work
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     rule: str
     severity: Severity
@@ -49,7 +49,7 @@ class Finding:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Skipped:
     check: str
     reason: str

@@ -7,15 +7,15 @@ import errno
 import os
 import stat
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchdoctor.core import limits
 from torchdoctor.core.changes import Change, EditElf, ElfEdit, Link, MoveAside
 from torchdoctor.core.disk import Disk, Entry
+from torchdoctor.core.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class File:
     """An existing file or folder, after every symlink has been followed."""
 

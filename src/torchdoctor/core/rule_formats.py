@@ -1,15 +1,15 @@
 """What each kind of rule file holds. The fields of these classes are the files' keys."""
 
-from dataclasses import dataclass
+from torchdoctor.core.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     text: str
     command: str  # {install} stands for the PATH, where a log gives it
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     """Symptoms are phrases, matched as they stand."""
 
@@ -26,7 +26,7 @@ class Rule:
     preflight_only: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Library:
     """Names are glob patterns, matched without the hash that wheels add."""
 
@@ -45,7 +45,7 @@ class Library:
     interchangeable: bool = False  # the system's copy may stand in for a bundled one
 
 
-@dataclass(frozen=True)
+@frozen
 class LateLoad:
     caller: str
     opens: tuple[str, ...]  # {major} stands for the caller's
@@ -54,7 +54,7 @@ class LateLoad:
     named_in_caller: bool = False  # `opens` is a glob, and the caller's bytes hold the name
 
 
-@dataclass(frozen=True)
+@frozen
 class Plugin:
     """Files that need not load. `wanted` is the one that must; {cuda} is as in 126."""
 
@@ -63,7 +63,7 @@ class Plugin:
     one_of: str = ""  # what the package lacks when none of them loads
 
 
-@dataclass(frozen=True)
+@frozen
 class CudaRelease:
     version: str
     driver: str  # the one that it came out with
@@ -71,7 +71,7 @@ class CudaRelease:
     ptx: str = ""  # the newest PTX that its driver compiles
 
 
-@dataclass(frozen=True)
+@frozen
 class DriverError:
     """A result code of the driver API."""
 
@@ -82,7 +82,7 @@ class DriverError:
     advice_command: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class TorchBuild:
     kind: str
     version: str
@@ -91,14 +91,14 @@ class TorchBuild:
     newest_gpu: str
 
 
-@dataclass(frozen=True)
+@frozen
 class IntegratedGpu:
     """It is outside the promise that machine code runs on later minor versions."""
 
     capability: str
 
 
-@dataclass(frozen=True)
+@frozen
 class CpuTarget:
     """What code may use when it is built with -march=NAME or -mNAME, or kept in a folder NAME."""
 
@@ -108,7 +108,7 @@ class CpuTarget:
     machine: str = "x86_64"
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
     library: tuple[Library, ...] = ()
     late_load: tuple[LateLoad, ...] = ()
@@ -133,7 +133,7 @@ TABLE_PLACES: dict[type, tuple[str, str]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """Patterns are globs over whole path components; {name} and {version} are a module's."""
 

@@ -1,11 +1,12 @@
 """What a file asks of the loader: its dependencies, search path and flags."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from torchdoctor.core import limits
 from torchdoctor.core.changes import ElfEdit, SearchPath
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfImage
 from torchdoctor.elf.strings import LinkageNames
@@ -23,7 +24,7 @@ class Dependency(NamedTuple):
     kind: DependencyKind = "needed"
 
 
-@dataclass(frozen=True)
+@frozen
 class Linkage:
     soname: str | None
     dependencies: tuple[Dependency, ...]

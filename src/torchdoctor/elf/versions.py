@@ -1,11 +1,11 @@
 """The symbol versions that a file defines and needs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from torchdoctor.core import limits
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError, ElfImage, past_limit
 from torchdoctor.elf.strings import LinkageNames
@@ -20,7 +20,7 @@ class Version(NamedTuple):
     hidden: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Versions:
     defined: tuple[Version, ...]
     needed: tuple[Version, ...]

@@ -11,9 +11,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+from torchdoctor.core.values import frozen
 
 MARK = "torchdoctor says "  # starts a line of ours, among whatever else a child prints
 _KEPT_BYTES = 1 << 18
@@ -22,7 +23,7 @@ _GRACE_SECONDS = 0.1
 _LONGEST_SECONDS = 10**6
 
 
-@dataclass(frozen=True)
+@frozen
 class Ending:
     status: int | None  # negative for a signal; None if it ran out of time
     stdout: str = ""

@@ -2,19 +2,19 @@
 
 import os
 import re
-from dataclasses import dataclass
 from itertools import islice
 
 from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.paths import ancestors
+from torchdoctor.core.values import frozen
 
 _MAX_DEPTH = 5
 _PATH_ENTRY = re.compile(r"^(\w+):(?:FILEPATH|PATH|STRING|UNINITIALIZED)=(/.*)$", re.M)
 _RELEVANT = re.compile(r"CUDA|TORCH|C10|CMAKE_PREFIX_PATH|CMAKE_CXX_COMPILER$|_LIBRARY$", re.I)
 
 
-@dataclass(frozen=True)
+@frozen
 class BuildTree:
     folder: str
     prefixes: tuple[str, ...]  # of the compiler, LibTorch and the toolkit that it was built with

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from torchdoctor.core.names import major, stem, without_hash
 from torchdoctor.core.paths import is_inside
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.image import ElfError
 from torchdoctor.evidence.folders import Folder, Source, library_folders, likely_folders
 from torchdoctor.evidence.modulefiles import available_modules
@@ -18,7 +18,7 @@ from torchdoctor.node.modules import Module
 from torchdoctor.node.sites import is_below_any
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy:
     path: str
     source: Source

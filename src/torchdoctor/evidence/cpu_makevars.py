@@ -2,9 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass
 
 from torchdoctor.core import limits
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.cpu_targets import architecture
 from torchdoctor.installs.model import Host, World
 from torchdoctor.installs.programs import expand_home
@@ -16,7 +16,7 @@ _COMPILING = re.compile(r"(PKG_)?(CC|CXX\d*|FC|F77|(C|CPP|CXX\d*|F|FC)FLAGS)")
 _LONGEST_LINE, _LONGEST_OPTIONS = 1 << 14, 1 << 11
 
 
-@dataclass(frozen=True)
+@frozen
 class BuildSetting:
     path: str  # of the file that set it last
     variable: str

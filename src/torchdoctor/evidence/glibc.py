@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
 
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs.model import Install, Session, World
@@ -19,7 +19,7 @@ _UNMISTAKABLE = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "lib
 _SONAME = re.compile(rf"(lib({_PARTS})|ld(64|-linux[\w-]*)?)\.so\.\d")
 
 
-@dataclass(frozen=True)
+@frozen
 class BundledGlibc:
     paths: tuple[str, ...]
     release: str | None

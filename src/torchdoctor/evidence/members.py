@@ -1,13 +1,13 @@
 """The files that a job is sure to map, and on whose behalf."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from torchdoctor.core.values import frozen
 from torchdoctor.installs.model import Role, Session
 from torchdoctor.loader.objects import LoadedObject
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     loaded: LoadedObject
     role: Role

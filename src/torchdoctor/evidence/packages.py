@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from torchdoctor.core.text import command
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.plain_pins import PlainPin, plain_pin
 from torchdoctor.installs.model import Session, World
 from torchdoctor.installs.python.distributions import Distribution, canonical, distributions
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _NATIVE = ("nvidia-", "cuda-toolkit", "triton", "pytorch-triton", "rocm")
 
 
-@dataclass(frozen=True)
+@frozen
 class UnmetPin:
     holder: Distribution
     name: str
@@ -26,7 +26,7 @@ class UnmetPin:
     installed: Distribution | None
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedFiles:
     owners: tuple[Distribution, ...]
     paths: tuple[str, ...]

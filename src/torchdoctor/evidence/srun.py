@@ -7,9 +7,10 @@ import selectors
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.task_output import TASK_LINE, TASK_SCRIPT, Reply, replies_in
 from torchdoctor.node.slurm import compress_hosts, expand_hosts, gpus_by_node
 
@@ -27,7 +28,7 @@ _SCONTROL_SECONDS = 10
 _LAST_WORDS_SECONDS = 2
 
 
-@dataclass(frozen=True)
+@frozen
 class Round:
     nodes: tuple[str, ...]
     replies: Mapping[str, Reply]  # from the nodes on which a task started

@@ -2,9 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass
 
 from torchdoctor.core.names import stem
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.constants import STB_WEAK
 from torchdoctor.elf.demangle import demangle
 from torchdoctor.elf.image import ElfError
@@ -15,14 +15,14 @@ from torchdoctor.loader.objects import Attempt, LoadedObject, Lookup
 _MAX_OVERLOADS = 20
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     step: Step
     lookup: Lookup
     losers: tuple[Attempt, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Story:
     session: Session
     requests: tuple[Request, ...] = ()

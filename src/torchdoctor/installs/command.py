@@ -4,8 +4,9 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from torchdoctor.core.values import frozen
 from torchdoctor.installs import libtorch, plain
 from torchdoctor.installs.model import Host, Install, World
 from torchdoctor.installs.programs import expand_home, on_path
@@ -27,14 +28,14 @@ _SRUN_VALUED = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Unknown:
     """Why it cannot be told what a command will load."""
 
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     world: World  # with the variables that the program will heed
     host: Host

@@ -1,13 +1,14 @@
 """Installs, their hosts, and the record of loading one in the other."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from torchdoctor.core.changes import Change
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.findings import Skipped
 from torchdoctor.core.rules import Rules
+from torchdoctor.core.values import frozen, frozen_by_identity
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.loader.faults import Fault
 from torchdoctor.loader.objects import LoadedObject, Lookup
@@ -26,7 +27,7 @@ Role = Literal[
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class World:
     """Everything outside an install that decides whether it loads."""
 
@@ -47,7 +48,7 @@ class World:
         return World(replace(self.system, store=store), {**self.env, **env}, self.rules)
 
 
-@dataclass(frozen=True)
+@frozen
 class Install:
     kind: InstallKind
     root: str
@@ -67,7 +68,7 @@ class Install:
     shadowed_by: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Host:
     path: str
     kind: HostKind
@@ -80,7 +81,7 @@ class Host:
     skipped: tuple[Skipped, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Absence:
     """A part of an install that is not there."""
 
@@ -88,7 +89,7 @@ class Absence:
     role: Literal["main", "support", "home", "interpreter"] = "main"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Step:
     role: Role
     load: Load
@@ -96,7 +97,7 @@ class Step:
     label: str = ""  # an extension's package, or when a late load happens
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Session:
     """One modelled process."""
 

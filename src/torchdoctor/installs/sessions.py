@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torchdoctor.core.findings import Skipped
+from torchdoctor.core.values import frozen
 from torchdoctor.installs.hosts import NO_HOST, choose_host, plain_program
 from torchdoctor.installs.late import load_late
 from torchdoctor.installs.model import Absence, Host, Install, Session, World
@@ -19,7 +20,7 @@ from torchdoctor.loader.process import Mode
 from torchdoctor.loader.start import NotModelled, start
 
 
-@dataclass(frozen=True)
+@frozen
 class Earlier:
     """A file or an install that the host opened before."""
 
@@ -27,7 +28,7 @@ class Earlier:
     is_global: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Hosting:
     host: str | None = None
     earlier: tuple[Earlier, ...] = ()

@@ -6,10 +6,10 @@ feature has one.
 
 import os
 import re
-from dataclasses import dataclass
 from itertools import islice
 
 from torchdoctor.core import limits
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.file import ElfFile, ElfStore
 from torchdoctor.elf.image import ElfError, past_limit
 
@@ -21,7 +21,7 @@ _MOST_COPIES = 8  # of one string
 _NEWEST_RELEASE = (2, 42)
 
 
-@dataclass(frozen=True)
+@frozen
 class LoaderBuild:
     path: str
     machine: str

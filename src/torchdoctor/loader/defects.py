@@ -1,7 +1,8 @@
 """Why the loader passes over a file, or gives up at it."""
 
 import enum
-from dataclasses import dataclass
+
+from torchdoctor.core.values import frozen
 
 
 class Effect(enum.Enum):
@@ -25,7 +26,7 @@ class Kind(enum.Enum):
     EXCLUDED = enum.auto()  # by NODEFLIB or secure mode
 
 
-@dataclass(frozen=True)
+@frozen
 class Defect:
     kind: Kind
     effect: Effect

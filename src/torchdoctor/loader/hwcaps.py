@@ -1,8 +1,9 @@
 """The CPU-specific subfolders that a loader tries inside every folder that it searches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress, product
 
+from torchdoctor.core.values import frozen
 from torchdoctor.loader.build import LoaderBuild
 from torchdoctor.node.cpu import Cpu
 
@@ -12,7 +13,7 @@ _AVX512_1 = {"avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _KERNEL_FLAG_NAMES = {"lzcnt": "abm", "osxsave": "xsave"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Capabilities:
     platform: str  # $PLATFORM
     levels: tuple[str, ...]  # glibc-hwcaps names, best first

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchdoctor.core.resolver import File
+from torchdoctor.core.values import frozen, frozen_by_identity
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.loader.defects import Defect
 
@@ -23,7 +24,7 @@ RequestKind = Literal["needed", "filter", "auxiliary", "preload", "dlopen"]
 Reuse = Literal["name", "soname", "inode"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Somewhere that the loader looks."""
 
@@ -33,14 +34,14 @@ class Place:
     owner: "LoadedObject | None" = None  # whose RPATH or RUNPATH this is
 
 
-@dataclass(frozen=True)
+@frozen
 class Attempt:
     place: Place
     path: str
     defect: Defect | None  # None where the file was accepted
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Lookup:
     requester: "LoadedObject"
     name: str

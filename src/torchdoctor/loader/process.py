@@ -3,9 +3,9 @@
 import enum
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 from torchdoctor.core import limits
+from torchdoctor.core.values import frozen_by_identity
 from torchdoctor.elf.image import ElfError
 from torchdoctor.elf.notes import x86_level
 from torchdoctor.loader import defects
@@ -35,7 +35,7 @@ class Mode(enum.Flag):
     DEEPBIND = enum.auto()
 
 
-@dataclass(frozen=True, eq=False)
+@frozen_by_identity
 class Load:
     """One start-up or dlopen. After a failure, `objects` are those that it would have added."""
 

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.file import ElfFile, ElfStore
 from torchdoctor.loader.build import LoaderBuild, read_build
@@ -19,7 +20,7 @@ _TOKENS = re.compile(_TOKEN % "(?![A-Za-z0-9_])")
 _OLD_TOKENS = re.compile(_TOKEN % r"(?=/|\Z)")
 
 
-@dataclass(frozen=True)
+@frozen
 class System:
     """The files and the machine that processes run on. They share what it has read."""
 
@@ -40,7 +41,7 @@ class System:
         return self._caches[build.path]
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     system: System
     build: LoaderBuild

@@ -3,9 +3,9 @@
 import os
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from torchdoctor.core.resolver import File
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.identify import describe_content
@@ -30,7 +30,7 @@ _STANDARD_LOADERS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class NotModelled:
     """A program that is sound, but that glibc's loader has no part in."""
 

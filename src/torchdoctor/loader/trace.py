@@ -1,8 +1,8 @@
 """Looks back over a process: who asked for a library or symbol, and what won."""
 
 import os
-from dataclasses import dataclass
 
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
 from torchdoctor.elf.relocations import Use
@@ -13,7 +13,7 @@ from torchdoctor.loader.objects import Attempt, LoadedObject, Lookup, dependenci
 from torchdoctor.loader.process import Load, Process
 
 
-@dataclass(frozen=True)
+@frozen
 class Binding:
     requester: LoadedObject
     reference: Symbol

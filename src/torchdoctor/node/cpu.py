@@ -1,7 +1,8 @@
 """The processor, as far as it decides what the loader picks and accepts."""
 
 import os
-from dataclasses import dataclass
+
+from torchdoctor.core.values import frozen
 
 # What each x86-64 level adds, in /proc/cpuinfo's spelling.
 _X86_LEVELS = {
@@ -12,7 +13,7 @@ _X86_LEVELS = {
 _FIRST_PROCESSOR_BYTES = 16384
 
 
-@dataclass(frozen=True)
+@frozen
 class Cpu:
     machine: str
     vendor: str = ""

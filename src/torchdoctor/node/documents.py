@@ -2,12 +2,12 @@
 
 import json
 import os
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from torchdoctor.core import limits
 from torchdoctor.core.decoding import decode_text, in_locale
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 
 Json = dict[str, Any]
 SCHEMA = 1
@@ -22,7 +22,7 @@ _KINDS = {
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     """A JSON object whose values are checked as they are taken. Unknown keys are passed over."""
 

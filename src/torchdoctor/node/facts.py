@@ -3,12 +3,12 @@
 import os
 import re
 import resource
-from dataclasses import dataclass
 
+from torchdoctor.core.values import frozen
 from torchdoctor.node.cpu import Cpu, read_cpu
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     name: str
     kernel: str

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal
 
+from torchdoctor.core.values import frozen
 from torchdoctor.core.versions import Version
 
 Source = Literal["driver", "nvidia-smi", "proc", "none"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     index: int
     name: str
@@ -20,13 +20,13 @@ class Gpu:
     slices: tuple[str, ...] = ()  # the UUIDs of its MIG devices, where nvidia-smi listed them
 
 
-@dataclass(frozen=True)
+@frozen
 class DriverFile:
     name: str  # as libraries ask for it
     path: str
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuFacts:
     source: Source = "none"  # of `devices`
     library: str | None = None  # the libcuda.so.1 that the host would load
@@ -44,7 +44,7 @@ class GpuFacts:
     files: tuple[DriverFile, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Demand:
     gpus: int | None = None
     devices: tuple[int, ...] = ()

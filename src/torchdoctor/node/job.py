@@ -1,11 +1,12 @@
 """What a job says of itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from torchdoctor.core.values import frozen
 from torchdoctor.node.gpus import Demand
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     command: tuple[str, ...] = ()
     demand: Demand = field(default_factory=Demand)

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.paths import is_inside
 from torchdoctor.core.rule_formats import Site
+from torchdoctor.core.values import frozen
 from torchdoctor.node.sites import match_folder
 
 
-@dataclass(frozen=True)
+@frozen
 class Module:
     name: str
     version: str

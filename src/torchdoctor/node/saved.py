@@ -1,11 +1,11 @@
 """A node as `torchdoctor node` describes it, so that checks can be run far from it."""
 
 import os
-from dataclasses import dataclass
 from typing import cast, get_args
 
 from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 from torchdoctor.core.versions import Version, dotted, parse_version
 from torchdoctor.node.cpu import Cpu
 from torchdoctor.node.documents import Json, Record, read_document
@@ -15,7 +15,7 @@ from torchdoctor.node.gpus import DriverFile, Gpu, GpuFacts, Source
 _PAGE_SIZES = [1 << bits for bits in range(12, 21)]
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedNode:
     node: Node
     gpus: GpuFacts

@@ -1,13 +1,12 @@
 """What a run of `fix` did, or would do."""
 
-from dataclasses import dataclass
-
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.changes import Change
 from torchdoctor.core.findings import Remedy
+from torchdoctor.core.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     changes: tuple[tuple[Change, str], ...]  # each with its description
     follow_ups: tuple[Remedy, ...]

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from torchdoctor.checks.examine import Diagnosis, Inquiry, examine
 from torchdoctor.core.changes import Change, EditElf
 from torchdoctor.core.findings import Finding
+from torchdoctor.core.values import frozen
 from torchdoctor.installs.model import Install, World
 
 Key = tuple[str, ...]  # of a finding
@@ -15,7 +16,7 @@ Key = tuple[str, ...]  # of a finding
 _RANKS = {"error": 2, "warning": 1}
 
 
-@dataclass(frozen=True)
+@frozen
 class Proposal:
     text: str
     changes: tuple[Change, ...] = ()
@@ -39,7 +40,7 @@ class Model:
         return "diagnosis" in vars(self)
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     start: Model
     end: Model

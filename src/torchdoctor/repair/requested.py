@@ -1,16 +1,16 @@
 """The edits that the user named, once they have passed their checks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.image import ElfError
 from torchdoctor.installs.model import World
 from torchdoctor.repair.entries import is_origin_relative
 from torchdoctor.repair.folders import check_added_folder
 
 
-@dataclass(frozen=True)
+@frozen
 class Edits:
     add: tuple[str, ...] = ()  # absolute, or starting with $ORIGIN
     remove: tuple[str, ...] = ()

@@ -1,15 +1,14 @@
 """The edits that make a folder count when a library is asked for."""
 
-from dataclasses import dataclass
-
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.changes import EditElf, ElfEdit, SearchPath
+from torchdoctor.core.values import frozen
 from torchdoctor.installs.model import Session
 from torchdoctor.loader.objects import LoadedObject
 from torchdoctor.repair.scope import Scope
 
 
-@dataclass(frozen=True)
+@frozen
 class Tactic:
     """One way to make a folder count for a request."""
 

@@ -1,13 +1,13 @@
 """One install on one node, and the GPUs that are asked of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from torchdoctor.checks.examine import Diagnosis
 from torchdoctor.core.findings import Evidence, Remedy, Severity
 from torchdoctor.core.names import major, stem
 from torchdoctor.core.text import count, quote
+from torchdoctor.core.values import frozen
 from torchdoctor.core.versions import dotted, numbers
 from torchdoctor.evidence.members import Member, members
 from torchdoctor.installs.model import Install
@@ -18,7 +18,7 @@ _AMD = {"libamdhip64", "libtorch_hip"}
 _INTEL = {"libtorch_xpu", "libze_loader"}
 
 
-@dataclass(frozen=True)
+@frozen
 class JobOnNode:
     diagnosis: Diagnosis
     demand: Demand

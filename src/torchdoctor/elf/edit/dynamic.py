@@ -1,9 +1,9 @@
 """The dynamic entries and strings that a file should have after an edit."""
 
 import os
-from dataclasses import dataclass
 
 from torchdoctor.core.changes import ElfEdit
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.edit.sections import SHT_DYNSYM, Section
@@ -18,7 +18,7 @@ _NAME_TAGS = (*_DEPENDENCY_TAGS, c.DT_SONAME, _DT_CONFIG, _DT_DEPAUDIT, _DT_AUDI
 _SYMBOL_SIZE = 24
 
 
-@dataclass(frozen=True)
+@frozen
 class Dynamic:
     """`strings` is None when the table stays as it is. It never shrinks."""
 

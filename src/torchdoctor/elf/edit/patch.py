@@ -1,9 +1,9 @@
 """What the editor returns: bytes to write over a copy of the file, or a refusal."""
 
-from dataclasses import dataclass
+from torchdoctor.core.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Patch:
     """`writes` are (offset, bytes), applied in order to a copy that is extended to `size`."""
 

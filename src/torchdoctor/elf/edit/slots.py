@@ -1,8 +1,8 @@
 """Finds entries in the program header table for a new segment or a missing PT_GNU_STACK."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.survey import Survey
 from torchdoctor.elf.edit.tables import Kind, Table
@@ -27,7 +27,7 @@ NOTE_GIVEN_UP = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Slots:
     given_up: tuple[int, ...] = ()  # indexes of the headers to drop
     to_move: tuple[Table, ...] = ()  # what is in the way of a longer table, or the table itself

@@ -1,9 +1,9 @@
 """Finds mapped room for the tables that no longer fit where they are."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from torchdoctor.core import text
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit.patch import UnsupportedLayout
 from torchdoctor.elf.edit.survey import MAX_PADDING, Survey
@@ -18,7 +18,7 @@ _GROWING_KINDS = (Kind.HEADERS, Kind.DYNAMIC, Kind.INTERPRETER, Kind.STRINGS)
 Sizes = Mapping[Table, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Room:
     """`load` is a new segment, or takes over the program header of `replaces`."""
 

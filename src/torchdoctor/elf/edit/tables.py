@@ -6,6 +6,7 @@ Each is reached through one program header or dynamic entry, and holds no pointe
 import enum
 from dataclasses import dataclass
 
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.edit import sections as sh
 from torchdoctor.elf.edit.sections import Section
@@ -79,7 +80,7 @@ class Table:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Where a table is after the edit."""
 

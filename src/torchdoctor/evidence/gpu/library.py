@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torchdoctor.core.names import DRIVER, stem
+from torchdoctor.core.values import frozen
 from torchdoctor.installs.model import Session, World
 from torchdoctor.loader.objects import Place
 from torchdoctor.loader.process import Process
@@ -25,7 +25,7 @@ _USUAL_FOLDERS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class FoundDriver:
     path: str
     place: Place

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torchdoctor.core import limits
 from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.values import frozen
 from torchdoctor.core.versions import parse_version
 from torchdoctor.evidence.children import run_child
 from torchdoctor.node.gpus import Gpu
@@ -17,7 +18,7 @@ QUERIES = ("compute_cap,uuid,driver_version,name", "uuid,driver_version,name")
 _NO_DEVICES = 6  # nvidia-smi's exit status
 
 
-@dataclass(frozen=True)
+@frozen
 class Listing:
     version: str | None = None  # of the kernel module
     gpus: tuple[Gpu, ...] = ()

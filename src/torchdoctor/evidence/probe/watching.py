@@ -4,15 +4,16 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from torchdoctor.core.values import frozen
 from torchdoctor.evidence.children import Ending, own_python, run_child, script
 
 PACKAGE = "torchdoctor.evidence.probe"
 _LOADER_LOG = re.compile(r"^ *\d+:\t(.*)\n?", re.M)
 
 
-@dataclass(frozen=True)
+@frozen
 class Trial:
     host: str  # in words
     again: str = ""  # a command that does much the same

@@ -3,10 +3,10 @@
 import ast
 import re
 import warnings
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchdoctor.core import limits
+from torchdoctor.core.values import frozen
 
 _FUNCTIONS = re.compile(
     r"^def (?:_preload_cuda\w*|_get_cuda_dep_paths|_load_global_deps)\(.*?(?=^[^\s#)]|\Z)",
@@ -20,7 +20,7 @@ class Preload(NamedTuple):
     required: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Preloading:
     after_failure: tuple[Preload, ...] = ()
     after_success: tuple[Preload, ...] = ()

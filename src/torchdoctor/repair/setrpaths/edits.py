@@ -1,10 +1,10 @@
 """Decides what one ELF file should say afterwards."""
 
 import os
-from dataclasses import dataclass
 
 from torchdoctor.core.changes import ElfEdit, SearchPath, entry_key
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.values import frozen
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.file import ElfFile
 from torchdoctor.elf.image import ElfError
@@ -12,7 +12,7 @@ from torchdoctor.elf.linkage import Linkage
 from torchdoctor.repair.setrpaths.request import Prefix, Request
 
 
-@dataclass(frozen=True)
+@frozen
 class _Loader:
     name: str
     standard_folder: str
@@ -31,7 +31,7 @@ _LOADERS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Decision:
     edit: ElfEdit | None = None
     skipped: str | None = None  # why a file that one might expect to change does not

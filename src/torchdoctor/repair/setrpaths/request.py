@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from torchdoctor.core.filesystem import FileView
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.folders import check_added_folder
 
 FIRST_LIB64_STACK = 2023
 
 
-@dataclass(frozen=True)
+@frozen
 class Prefix:
     """A software stack with a glibc of its own."""
 
@@ -19,7 +19,7 @@ class Prefix:
     loader_folders: tuple[str, ...]  # the likelier first
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     folders: tuple[str, ...] = ()
     add_origin: bool = False

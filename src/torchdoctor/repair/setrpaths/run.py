@@ -8,6 +8,7 @@ from torchdoctor.core.changes import EditElf, ElfEdit
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.paths import is_inside
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.constants import ELF_MAGIC
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.rewrite import Engine
@@ -25,7 +26,7 @@ from torchdoctor.repair.store.transaction import (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """A member of an archive is named `ARCHIVE:MEMBER`."""
 

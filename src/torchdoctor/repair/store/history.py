@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.store.digests import Method, method_for
 from torchdoctor.repair.store.journal import Entry, Journals, read_journal
 from torchdoctor.repair.store.layout import Store, stores_above
 from torchdoctor.repair.store.state import ABSENT, State, release_stamp, state_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Trace:
     """The past of one path. Each of its entries is in exactly one of the three groups."""
 

@@ -1,9 +1,9 @@
 """The two JSON files of a store: the journal of finished runs, and the plan of one under way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.store import STORE_NAME
 from torchdoctor.repair.store.digests import Method
 from torchdoctor.repair.store.documents import as_path, encode, field, integer, read, word
@@ -16,7 +16,7 @@ _DIGEST = r"[0-9a-f]{64}"
 _COUNTS, _OWNERS, _TIMES = range(2**63), range(-1, 2**32 - 1), range(-(2**94), 2**94)
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """One path going from one state to another. In memory, paths are absolute."""
 
@@ -26,7 +26,7 @@ class Step:
     after: State
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """A step of a finished run."""
 
@@ -46,7 +46,7 @@ class Entry:
         return f"{self.store.backups(self.run)}/{self.step.number}.bak"
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     run: str
     command: str

@@ -4,11 +4,11 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.paths import is_inside
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.store import STORE_NAME
 from torchdoctor.repair.store.journal import Entry
@@ -20,7 +20,7 @@ _TORCH_LIBRARIES = ("liblantern.so", "libtorch.so", "libtorch_cpu.so", "libtorch
 _FOLLOWED = ("torch", "libtorch", "lib", "torch/lib", "lib*/python*/site-packages/torch")
 
 
-@dataclass(frozen=True)
+@frozen
 class Scope:
     """Real paths that were asked for, and the stores that may know of them."""
 

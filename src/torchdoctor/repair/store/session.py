@@ -6,13 +6,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cache, partial
 
 from torchdoctor.core import memory
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.paths import ancestors
 from torchdoctor.core.text import printable
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.store.layout import Store, listdir
 from torchdoctor.repair.store.lock import locked
 from torchdoctor.repair.store.settle import partners, recover
@@ -33,7 +33,7 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Session:
     stores: tuple[Store, ...]
     recovered: tuple[str, ...]

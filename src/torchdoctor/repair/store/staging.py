@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache, partial
 
 from torchdoctor.core.changes import Change, EditElf, Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.paths import is_inside
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.rewrite import Engine, write_edited
 from torchdoctor.repair.store import record
 from torchdoctor.repair.store.batch import Batch
@@ -25,7 +25,7 @@ States = dict[Method, State]  # one file, by each method that is needed
 _OnWritten = Callable[[Sequence[range] | None], None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Rewrite:
     """Replace a file with what `write` creates at the path it is given, if it creates anything.
 

@@ -3,16 +3,17 @@
 import hashlib
 import os
 import stat
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.store.digests import BlockSums, Method, digest_of
 from torchdoctor.repair.store.layout import is_reachable
 
 _VERSION_FILES = ("DESCRIPTION", "build-version", "build-hash", "version.py")
 
 
-@dataclass(frozen=True)
+@frozen
 class State:
     """Two are equal when the content is. `other` is a folder, a device or a lost place."""
 

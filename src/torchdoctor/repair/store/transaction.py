@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from torchdoctor.core.changes import Change, EditElf, Link, MoveAside
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.filesystem import FileView
 from torchdoctor.core.paths import is_inside
 from torchdoctor.core.text import command, count, size
+from torchdoctor.core.values import frozen
 from torchdoctor.elf.file import ElfStore
 from torchdoctor.repair.rewrite import Engine, check_edit
 from torchdoctor.repair.store import STORE_NAME, history
@@ -22,7 +22,7 @@ from torchdoctor.repair.store.session import Session, session
 from torchdoctor.repair.store.staging import FileProgress, Rewrite, Staging
 
 
-@dataclass(frozen=True)
+@frozen
 class Applied:
     caveats: tuple[str, ...] = ()
     backup_bytes: int = 0  # of this run

@@ -3,11 +3,11 @@
 import errno
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.paths import is_inside
 from torchdoctor.core.text import command, count, listing
+from torchdoctor.core.values import frozen
 from torchdoctor.repair.store import history
 from torchdoctor.repair.store.batch import Batch, batch
 from torchdoctor.repair.store.files import clone, make_link, remove
@@ -19,7 +19,7 @@ from torchdoctor.repair.store.session import Session, explained, session
 from torchdoctor.repair.store.state import is_in_state
 
 
-@dataclass(frozen=True)
+@frozen
 class Undone:
     recovered: tuple[str, ...] = ()
     restored: tuple[Step, ...] = ()
