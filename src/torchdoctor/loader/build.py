@@ -14,7 +14,7 @@ from torchdoctor.elf.file import ElfFile, ElfStore
 from torchdoctor.elf.image import ElfError, past_limit
 
 _PATH = rb"/[^\x00-\x1f/][^\x00-\x1f\x7f]{0,1024}"
-_FOLDER_RUN = re.compile(rb"(?:%s/\0)+" % _PATH)
+_FOLDER_RUN = re.compile(rb"%s/\0(?:%s/\0)*" % (_PATH, _PATH))  # a literal start is sought faster
 _LIB_TOKEN = re.compile(rb"ORIGIN\0+PLATFORM\0+LIB\0+(lib[\w./-]{0,64})\0")
 _RELEASE = re.compile(rb"release version (\d{1,4})\.(\d{1,4})")
 _MOST_COPIES = 8  # of one string
