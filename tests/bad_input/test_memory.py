@@ -10,7 +10,7 @@ import pytest
 
 import torchdoctor
 from tests.bad_input.forgery import Forgery
-from tests.support import TORCHDOCTOR
+from tests.support import TORCHDOCTOR, needs_tool
 from torchdoctor.core import memory
 from torchdoctor.elf import constants as c
 
@@ -134,6 +134,13 @@ def test_a_limit_that_is_not_usable(shell, value):
     shell.env["TORCHDOCTOR_MEMORY_MB"] = value
     result = shell.cli("scan")
     assert result.returncode == 2 and f"TORCHDOCTOR_MEMORY_MB is {value}," in result.stderr
+
+
+@needs_tool("strace")
+def test_a_system_without_cpu_timers(shell, build):
+    refusing = ["strace", "-e", "trace=setitimer", "-e", "inject=setitimer:error=EINVAL"]
+    result = shell.run(*refusing, TORCHDOCTOR, "scan", build.lib("libx.so"))
+    assert result.returncode == 0 and "INJECTED" in result.stderr
 
 
 def test_a_write_is_not_cut_short(build, monkeypatch):

@@ -8,7 +8,7 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from torchdoctor.core import limits
@@ -38,7 +38,7 @@ def watched() -> Iterator[None]:
 def stop_watching() -> None:
     """For the rest of the block. Leaves the timer alone unless it is ours."""
     if isinstance(signal.getsignal(signal.SIGVTALRM), _Watch):
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        _look_after(0)
 
 
 class _Usage(NamedTuple):
@@ -107,7 +107,9 @@ def _limited_to(megabytes: int) -> Iterator[None]:
 
 
 def _look_after(seconds: float) -> None:
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _BETWEEN_LOOKS)
+    """0 is never."""
+    with suppress(signal.ItimerError):  # a sandbox without CPU timers must still get its scan
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _BETWEEN_LOOKS)
 
 
 def _allowed_megabytes() -> int:
