@@ -112,15 +112,15 @@ def test_proc(build, line, version):
 def test_the_childs_source_is_found_in_a_zip(build):
     package = Path(torchdoctor.__file__).parent
     with zipfile.ZipFile(build.folder / "app.zip", "w") as archive:
-        for name in ("gpu/__init__.py", "gpu/asker.py", "children.py"):
-            archive.write(package / "evidence" / name, name)
+        for source in package.rglob("*.py"):
+            archive.write(source, source.relative_to(package.parent))
     code = f"""
 import sys, time
 sys.path.insert(0, sys.argv[1])
-from children import *
-argv = own_python(script("gpu", "asker.py"), "{gpu.driver(build)}/libcuda.so.1")
+from torchdoctor.evidence.children import own_python, run_child, script
+source = script("torchdoctor.evidence.gpu", "asker.py")
+argv = own_python(source, "{gpu.driver(build)}/libcuda.so.1")
 print(run_child(argv, {{}}, time.monotonic() + 60).said["devices"][0]["name"])
 """
-    assert (
-        execute(sys.executable, "-IS", "-c", code, archive.filename).stdout.strip() == gpu.A100.name
-    )
+    result = execute(sys.executable, "-IS", "-c", code, archive.filename)
+    assert result.stdout.strip() == gpu.A100.name, result.stderr
