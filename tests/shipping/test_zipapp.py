@@ -103,17 +103,23 @@ def test_a_link_named_setrpaths_works(installed, shell, build):
     assert not shell.load_error(library)
 
 
+def imported_at_run_time(node):
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom) and node.module:
+        yield node.module
+    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
+        yield from imported_at_run_time(child)
+
+
 def imported_by_the_source():
     for path in (ROOT / "src").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module:
-                yield node.module
+        yield from imported_at_run_time(ast.parse(path.read_text()))
 
 
 def test_no_module_that_was_left_out_is_needed(release, shell):
-    elsewhere = {*sys.stdlib_module_names, "_typeshed", "lief", "tomllib", "torchdoctor"}
+    elsewhere = {*sys.stdlib_module_names, "lief", "tomllib", "torchdoctor"}
     names = {name for name in imported_by_the_source() if name.split(".")[0] not in elsewhere}
     code = f"import sys; sys.path.insert(0, sys.argv[1]); import {', '.join(sorted(names))}"
     result = shell.run(python(OLDEST), "-I", "-S", "-c", code, release.zipapp)
