@@ -26,8 +26,7 @@ def endless_chain(file):
 
 
 def overlapping_names(file):
-    start = file.add_string(b"a" * 60_000)
-    file.set_symbols(range(start, start + 60_000))
+    file.set_symbols(file.add_overlapping_names(60_000, longest=60_000))
 
 
 def relocations(file):
@@ -36,26 +35,22 @@ def relocations(file):
 
 
 def needed_libraries(file):
-    start = file.add_string(b"\0".join(b"%07d" % number for number in range(200_000)))
-    file.add_entries((c.DT_NEEDED, start + 8 * number) for number in range(200_000))
+    file.add_needed(file.add_numbered_names(200_000))
 
 
 def long_needed_names(file):
-    start = file.add_string(b"a" * 900_000)
-    file.add_entries((c.DT_NEEDED, start + number) for number in range(1000))
+    file.add_needed(file.add_overlapping_names(1000, longest=900_000))
 
 
 def search_folders(file):
-    start = file.add_string(b"\0".join(b"%07d" % number for number in range(900)))
+    names = file.add_numbered_names(900)
     folders = file.add_string(b":".join(b"/%d" % number for number in range(9000)))
-    file.add_entries([(c.DT_RUNPATH, folders), *((c.DT_NEEDED, start + 8 * n) for n in range(900))])
+    file.add_entries([(c.DT_RUNPATH, folders), *((c.DT_NEEDED, name) for name in names)])
 
 
 def versions(file):
-    name = file.add_string(b"a" * 60_000)
-    needs = b"".join(struct.pack("<IHHII", 0, 0, 2, name + n, 16) for n in range(30_000))
-    table = struct.pack("<HHIII", 1, 1, name, 16, 0) + needs[:-4] + bytes(4)
-    file.add_entries([(c.DT_VERNEED, file.add(table))])
+    names = file.add_overlapping_names(30_000, longest=60_000)
+    file.add_version_needs(names[0], names)
 
 
 @pytest.fixture
@@ -82,12 +77,7 @@ def test_a_table_past_its_limit_is_refused_and_the_scan_goes_on(shell, build, fo
 
 @pytest.mark.real
 def test_more_unbound_symbols_than_are_listed(shell, build, forged):
-    count = 250_000
-    start = forged.add_string(b"\0".join(b"%07d" % number for number in range(count)))
-    forged.set_symbols(range(start, start + 8 * count, 8))
-    calls = b"".join(struct.pack("<8xII8x", 7, number) for number in range(1, count))
-    forged.set_tag(c.DT_JMPREL, forged.add(calls))
-    forged.set_tag(c.DT_PLTRELSZ, len(calls))
+    forged.set_called_symbols(forged.add_numbered_names(250_000))
     forged.finish()
     assert user.scan(shell, forged.path).problems == ["error undefined-symbol"]
 
@@ -103,8 +93,7 @@ def test_forty_thousand_relative_folders(shell, forged):
 
 @pytest.mark.real
 def test_four_thousand_missing_libraries(shell, forged):
-    start = forged.add_string(b"\0".join(b"%07d" % number for number in range(4000)))
-    forged.add_entries((c.DT_NEEDED, start + 8 * number) for number in range(4000))
+    forged.add_needed(forged.add_numbered_names(4000))
     forged.finish()
     assert user.scan(shell, forged.path).problems == ["error missing-library"] * 4000
 

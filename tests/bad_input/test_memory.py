@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import struct
 import sys
 
 import pytest
@@ -27,13 +26,11 @@ def dynamic_entries(file):
 
 
 def missing_libraries(file):
-    start = file.add_string(b"\0".join(b"%07d" % number for number in range(4000)))
-    file.add_entries((c.DT_NEEDED, start + 8 * number) for number in range(4000))
+    file.add_needed(file.add_numbered_names(4000))
 
 
 def long_needed_names(file):
-    start = file.add_string(b"a" * 4000)
-    file.add_entries((c.DT_NEEDED, start + number) for number in range(250))
+    file.add_needed(file.add_overlapping_names(250, longest=4000))
 
 
 def search_folders(file):
@@ -43,18 +40,11 @@ def search_folders(file):
 
 def versions(file):
     name = file.add_string(b"a" * 200)
-    needs = b"".join(struct.pack("<IHHII", 1 << 30, 0, 2, name, 16) for _ in range(4000))
-    table = struct.pack("<HHIII", 1, 1, file.add_string(b"libtop.so"), 16, 0) + needs[:-4]
-    file.add_entries([(c.DT_VERNEED, file.add(table + bytes(4)))])
+    file.add_version_needs(file.add_string(b"libtop.so"), [name] * 4000, name_hash=1 << 30)
 
 
 def unbound_symbols(file):
-    count = 8000
-    start = file.add_string(b"\0".join(b"%01000d" % number for number in range(count)))
-    file.set_symbols(range(start, start + 1001 * count, 1001))
-    calls = b"".join(struct.pack("<8xII8x", 7, number) for number in range(1, count))
-    file.set_tag(c.DT_JMPREL, file.add(calls))
-    file.set_tag(c.DT_PLTRELSZ, len(calls))
+    file.set_called_symbols(file.add_numbered_names(8000, width=1000))
 
 
 def crowd(shell, build, forge, size):
@@ -63,7 +53,7 @@ def crowd(shell, build, forge, size):
     forge(first)
     first.finish()
     top = Forgery(build.lib("lib/libtop.so", rpath="$ORIGIN"))
-    top.add_entries([(c.DT_NEEDED, top.add_string(b"lib%d.so" % n)) for n in range(size)])
+    top.add_needed([top.add_string(b"lib%d.so" % n) for n in range(size)])
     top.finish()
     copy = f"cp {first.path} {top.path.parent}/lib$n.so"  # which keeps the holes
     shell.paste(f"for n in $(seq 0 {size - 1}); do {copy}; done")
