@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import sys
 
 import pytest
 
@@ -12,13 +11,6 @@ from tests.bad_input.forgery import Forgery
 from tests.support import TORCHDOCTOR, needs_tool
 from torchdoctor.core import memory
 from torchdoctor.elf import constants as c
-
-# Started from the test's process, the command would inherit its peak.
-MEASURED = """
-import os, sys
-_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
-print(os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024)
-"""
 
 
 def dynamic_entries(file):
@@ -60,13 +52,6 @@ def crowd(shell, build, forge, size):
     return top.path
 
 
-def measured(shell, *words):
-    result = shell.run(sys.executable, "-c", MEASURED, TORCHDOCTOR, *words, timeout=300)
-    *output, last = result.stdout.splitlines()
-    status, peak = map(int, last.split())
-    return status, peak, "\n".join(output), result.stderr
-
-
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("forge", "size"),
@@ -78,8 +63,10 @@ def measured(shell, *words):
 def test_a_crowd_is_refused_within_the_limit(shell, build, forge, size):
     top = crowd(shell, build, forge, size)
     for path in (top, top.parent):
-        status, peak, output, errors = measured(shell, "scan", path)
-        assert (status, output) == (2, "") and "more than 128 MB" in errors and peak < 128 << 20
+        result = shell.run("time", "-q", "-f", "%M", TORCHDOCTOR, "scan", path, timeout=300)
+        assert (result.returncode, result.stdout) == (2, "") and "more than 128 MB" in result.stderr
+        peak = int(result.stderr.split()[-1]) * 1024
+        assert peak < 128 << 20
 
 
 @pytest.fixture
