@@ -147,11 +147,10 @@ class Case:
         owner = self.simulation.installers.reinstall_file(path)
         return Remedy(f"reinstall {owner[0]}", action=owner[1]) if owner else None
 
-    def restore(self, *loaded: LoadedObject) -> Remedy | None:
-        """Reinstalls whichever of some files that do not suit each other may have been replaced."""
-        installers = self.simulation.installers
-        changed = (each.path for each in loaded if not installers.is_as_installed(each.path))
-        return next(filter(None, map(self.reinstall, changed)), None)
+    def restore(self, loaded: LoadedObject) -> Remedy | None:
+        """Reinstalls a file that does not suit another, if it may have been replaced."""
+        is_intact = self.simulation.installers.is_as_installed(loaded.path)
+        return None if is_intact else self.reinstall(loaded.path)
 
 
 def severity(problems: Iterable[Problem[Fault]]) -> Severity:

@@ -68,6 +68,11 @@ class FileView:
         found = self.find(path)
         return found is not None and found.is_regular
 
+    def is_executable(self, path: str) -> bool:
+        """Tells whether a path leads to a regular file that somebody may run."""
+        found = self.find(path)
+        return found is not None and found.is_regular and bool(found.entry.mode & 0o111)
+
     def is_folder(self, path: str) -> bool:
         """Tells whether a path leads to a folder."""
         found = self.find(path)

@@ -115,8 +115,7 @@ def on_path(world: World, name: str) -> Iterator[str]:
     """Yields each executable of this name in the folders of PATH, in order."""
     for folder in world.env.get("PATH", "").split(":"):
         path = os.path.join(folder or ".", name)
-        file = world.view.find(path)
-        if file and file.is_regular and file.entry.mode & 0o111:
+        if world.view.is_executable(path):
             yield world.view.absolute(path)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -14,7 +14,7 @@ from torchdoctor.packages.actions import Form, Installer, PackageAction, Program
 from torchdoctor.packages.conda import CondaEnvironment, CondaPackage, environment_of
 from torchdoctor.packages.environment import Packages
 from torchdoctor.packages.indexes import index_of
-from torchdoctor.packages.wheels import Distribution, canonical
+from torchdoctor.packages.wheels import Distribution, canonical, requirement_name
 
 _CONDAS = ("conda", "mamba", "micromamba")
 _NAME_AND_REST = re.compile(r"([A-Za-z0-9][\w.-]*)(\[[^]]*\])?([=<>~!].*)?", re.S)
@@ -54,7 +54,7 @@ class Installers:
         A package that is absent goes by `beside`, or else by torch. conda gets only what it has: a
         path, an index or a build from source goes to pip or uv.
         """
-        owner = self._packages.named(_name(requirements[0])) or beside or self._torch
+        owner = self._packages.named(requirement_name(requirements[0])) or beside or self._torch
         is_plain = form == "any" and not (index or extra_index)
         if is_plain and (conda := self._conda_of(owner)):
             specs = [self._conda_spec(conda, text) for text in requirements]
@@ -272,23 +272,13 @@ def conda_installer(view: FileView, env: Mapping[str, str], conda: CondaEnvironm
     return Installer(cast(Program, names[0]), (names[0],), destination, obstacle=obstacle)
 
 
-def _name(requirement: str) -> str:
-    return canonical(re.split(r"[^\w.-]", requirement, maxsplit=1)[0])
-
-
 def _program(
     view: FileView, env: Mapping[str, str], name: str, places: Sequence[str]
 ) -> str | None:
     """Spells a program by its name if PATH has it, and else by the first other place that has."""
-    if any(_executables(view, [f"{f}/{name}" for f in env.get("PATH", "").split(":") if f])):
+    if any(view.is_executable(f"{f}/{name}") for f in env.get("PATH", "").split(":") if f):
         return name
-    return next(_executables(view, places), None)
-
-
-def _executables(view: FileView, paths: Sequence[str]) -> Iterator[str]:
-    for path in paths:
-        if (file := view.find(path)) and file.is_regular and file.entry.mode & 0o111:
-            yield path
+    return next(filter(view.is_executable, places), None)
 
 
 def _read_only(view: FileView, prefix: str) -> str | None:

@@ -40,7 +40,7 @@ class Distribution:
 
     def requires(self, name: str) -> list[str]:
         """Lists its requirements on the package of this canonical name."""
-        return [text for text in self.requirements if _requirement_name(text) == name]
+        return [text for text in self.requirements if requirement_name(text) == name]
 
     @property
     def record(self) -> str:
@@ -140,7 +140,7 @@ def above_torch(installed: Sequence[Distribution]) -> list[Distribution]:
     """Leaves out torch and what it is built upon, since none of that can link to torch."""
     torch = next((each for each in installed if each.name == "torch"), None)
     requirements = torch.requirements if torch else []
-    below = {"torch", "numpy", *(_requirement_name(t) for t in requirements if "extra" not in t)}
+    below = {"torch", "numpy", *(requirement_name(t) for t in requirements if "extra" not in t)}
     return [
         each
         for each in installed
@@ -187,5 +187,6 @@ def _first_cells(rows: Iterable[str]) -> Iterator[re.Match[str]]:
     return filter(None, map(_FIRST_CELL.match, starts))
 
 
-def _requirement_name(text: str) -> str:
+def requirement_name(text: str) -> str:
+    """Gives the canonical name that a requirement starts with."""
     return canonical(re.split(r"[^\w.-]", text.strip(), maxsplit=1)[0])

@@ -122,14 +122,12 @@ def left_out_wheels(case: Case) -> Iterator[Finding]:
     if len(pins) < 2:
         return
     problems = case.claim(NotFound, lambda p: wording.wheel_of(case, p.fault.lookup.name) in pins)
-    # torch seeks some by a pattern, and only once it has missed another by its name.
-    stopping = (problem for problem in problems if problem.stops_the_load)
-    by_name = sorted(stopping, key=lambda problem: "*" in problem.fault.lookup.name)
-    if by_name:
-        yield _left_out(case, list(pins.values()), by_name)
+    if stopping := [problem for problem in problems if problem.stops_the_load]:
+        yield _left_out(case, list(pins.values()), stopping)
 
 
 def _left_out(case: Case, pins: list[UnmetPin], problems: list[Problem[NotFound]]) -> Finding:
+    # torch seeks some by a pattern, and only once it has missed another by its name.
     named = [p for p in problems if "*" not in p.fault.lookup.name] or problems
     needed = {problem.fault.lookup.name.partition(".*")[0]: problem for problem in named}
     copies = {name: case.finder.copies(name) for name in needed}
