@@ -1,5 +1,6 @@
 """Repairs in conda environments keep conda-meta true. The real conda is the judge."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from tests.store import faults
 from tests.store.cases import Case, apply, loads, rpath, visible, wheel_install
 from tests.support import bed, execute, snapshot
 from torchdoctor.core.changes import Link, MoveAside
+from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.features.undo.run import undo
 
 SITE = "lib/python3.11/site-packages"
@@ -204,3 +206,34 @@ def test_condas_own_torch_is_repaired_behind_its_link_and_can_move(shell, build,
     assert shell.cli("undo", moved / SITE / "torch").returncode == 0
     assert snapshot(moved / "conda-meta") == listings and "libsleef" in import_error(moved)
     assert (moved / "lib/libtorch_cpu.so").samefile(bed("torch-2.8") / "lib/libtorch_cpu.so")
+
+
+@pytest.mark.parametrize("name", ["conda-meta", "RECORD", "libm.so.6", "torch/lib/libc10.so"])
+def test_a_disk_that_fails_once_leaves_no_part_of_a_run_out(build, prefix, case, monkeypatch, name):
+    saved, before = shutil.copytree(prefix, build.folder / "saved", True), visible(prefix)
+    case.apply()
+    after, looks, refusals = visible(prefix), [], 0
+
+    def failing(real, number):
+        def call(path, **options):
+            if str(path).endswith(f"/{name}"):
+                looks.append(path)
+                if len(looks) == number:
+                    raise OSError(errno.EIO, os.strerror(errno.EIO), path)
+            return real(path, **options)
+
+        return call
+
+    for number in range(1, 7):
+        shutil.rmtree(prefix), shutil.copytree(saved, prefix, True), looks.clear()
+        try:
+            with monkeypatch.context() as patch:
+                for call in ("stat", "lstat"):
+                    patch.setattr(os, call, failing(getattr(os, call), number))
+                case.apply()
+        except TorchDoctorError as error:
+            refusals += "Input/output" in error.message
+            assert visible(prefix) == before
+        else:
+            assert visible(prefix) == after
+    assert refusals

@@ -13,7 +13,7 @@ from typing import Any
 
 from torchdoctor.core import limits
 from torchdoctor.core.paths import ancestors
-from torchdoctor.store.layout import is_reachable, listdir, look_at
+from torchdoctor.store.layout import is_folder, is_reachable, listdir, look_at
 from torchdoctor.store.state import ABSENT, PathState, state_of
 
 _META = "conda-meta"
@@ -26,7 +26,8 @@ States = Mapping[str, PathState]  # The keys are changed paths, and a file's dig
 
 def prefix_of(folder: str) -> str | None:
     """Finds the conda environment that a folder lies in."""
-    return next((above for above in ancestors(folder) if os.path.isdir(f"{above}/{_META}")), None)
+    prefixes = (up for up in ancestors(folder) if is_folder(f"{up}/{_META}", through_links=True))
+    return next(prefixes, None)
 
 
 def is_listing(path: str) -> bool:
@@ -191,7 +192,8 @@ def _end_of_links(path: str, states: States) -> str:
         if path in states:
             target = states[path].target
         else:
-            target = os.readlink(path) if os.path.islink(path) else ""
+            info = look_at(path)
+            target = os.readlink(path) if info and stat.S_ISLNK(info.st_mode) else ""
         if not target:
             break
         path = _next_hop(path, target)

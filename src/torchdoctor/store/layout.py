@@ -90,10 +90,10 @@ def stores_above(folder: str) -> list[Store]:
     return [store for store in map(Store, ancestors(folder)) if store.exists()]
 
 
-def look_at(path: str) -> os.stat_result | None:
-    """Calls `lstat`, and gives None if there is nothing that this user may see."""
+def look_at(path: str, *, through_links: bool = False) -> os.stat_result | None:
+    """Calls `lstat` or `stat`, and gives None if there is nothing that this user may see."""
     try:
-        return os.lstat(path)
+        return os.stat(path) if through_links else os.lstat(path)
     except OSError as error:
         raise_if_system_failure(error)
         return None
@@ -104,10 +104,16 @@ def has_name(path: str) -> bool:
     return look_at(path) is not None
 
 
-def is_folder(path: str) -> bool:
-    """Tells whether a path is a folder, and not a symlink to one."""
-    info = look_at(path)
+def is_folder(path: str, *, through_links: bool = False) -> bool:
+    """Tells whether a path is a folder. A symlink to one counts only with `through_links`."""
+    info = look_at(path, through_links=through_links)
     return info is not None and stat.S_ISDIR(info.st_mode)
+
+
+def is_readable_file(path: str) -> bool:
+    """Tells whether a path leads to a regular file that this user may read."""
+    info = look_at(path, through_links=True)
+    return info is not None and stat.S_ISREG(info.st_mode) and os.access(path, os.R_OK)
 
 
 def listdir(folder: str) -> list[str]:

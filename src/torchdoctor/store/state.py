@@ -10,7 +10,7 @@ from dataclasses import field
 from typing import Literal
 
 from torchdoctor.core.values import frozen
-from torchdoctor.store.layout import is_reachable
+from torchdoctor.store.layout import is_reachable, is_readable_file
 
 _VERSION_FILES = ("DESCRIPTION", "build-version", "build-hash", "version.py")
 
@@ -155,7 +155,7 @@ def release_stamp(root: str) -> str:
     The stamp is empty for a plain folder, which has no such files.
     """
     paths = [os.path.join(root, name) for name in _VERSION_FILES]
-    digests = [digest_of(p) for p in paths if os.path.isfile(p) and os.access(p, os.R_OK)]
+    digests = [digest_of(path) for path in paths if is_readable_file(path)]
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests else ""
 
 

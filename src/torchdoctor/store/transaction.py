@@ -17,7 +17,7 @@ from torchdoctor.store import STORE_NAME, conda, history
 from torchdoctor.store.batch import Batch, batch
 from torchdoctor.store.files import copy_metadata, make_link, write_new
 from torchdoctor.store.journal import JournalEntry, Journals
-from torchdoctor.store.layout import Store, is_reachable, stores_above
+from torchdoctor.store.layout import Store, has_name, is_reachable, stores_above
 from torchdoctor.store.lock import HeldLocks, lock_stores
 from torchdoctor.store.rewrite import Engine, check_edit, merge_caveats, write_edited
 from torchdoctor.store.state import (
@@ -163,7 +163,7 @@ def _is_idle(change: Change | ReplaceFile) -> bool:
     if isinstance(change, EditElf):
         elf = ElfStore(FileView()).find(change.path)
         return elf is not None and elf.linkage.after(change.edit) == elf.linkage
-    return isinstance(change, MoveAside) and not os.path.lexists(change.path)
+    return isinstance(change, MoveAside) and not has_name(change.path)
 
 
 class _DigestThread:

@@ -14,7 +14,7 @@ from torchdoctor.core import limits
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.paths import ancestors
 from torchdoctor.core.text import size
-from torchdoctor.store.layout import listdir
+from torchdoctor.store.layout import is_readable_file, listdir
 from torchdoctor.store.state import ABSENT, PathState
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -36,7 +36,7 @@ class WheelFolder:
             for name in listdir(self.folder)
             if name.endswith(".dist-info")
         ]
-        readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
+        readable = filter(is_readable_file, paths)
         return {path: b"\n" + read_record(path).removeprefix(codecs.BOM_UTF8) for path in readable}
 
     def holds(self, name: str) -> bool:
