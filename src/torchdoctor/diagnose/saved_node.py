@@ -19,10 +19,11 @@ from torchdoctor.core.findings import (
 from torchdoctor.core.text import count, listing
 from torchdoctor.core.versions import numbers
 from torchdoctor.diagnose.examine import Diagnosis
+from torchdoctor.diagnose.occasions import on_occasion, remoteness
 from torchdoctor.elf import constants as c
 from torchdoctor.installs.model import Call, Simulation
 from torchdoctor.loader.faults import BadFile, MissingVersion, NotFound, UnboundSymbol
-from torchdoctor.loader.objects import Lookup
+from torchdoctor.loader.objects import LoadedObject, Lookup
 from torchdoctor.machine.facts import SavedNode
 from torchdoctor.machine.sites import is_below_any
 
@@ -38,16 +39,15 @@ def on_saved_node(
 ) -> Diagnosis:
     """Drops the findings that may not hold on a saved node, and adds those that hold only there.
 
-    The failure of a call in `dispensable` is only a warning.
+    The failure of a call in `dispensable` is at most a warning.
     """
     comparisons = [
         _NodeComparison(simulation, saved, dispensable) for simulation in diagnosis.simulations
     ]
     findings, skipped = [], list(diagnosis.skipped)
     for finding in diagnosis.findings:
-        if reason_to_skip := next(
-            filter(None, (each.reason_to_skip(finding) for each in comparisons)), None
-        ):
+        reasons = filter(None, (each.reason_to_skip(finding) for each in comparisons))
+        if reason_to_skip := next(reasons, None):
             skipped.append(reason_to_skip)
         else:
             findings.append(finding)
@@ -132,7 +132,7 @@ class _NodeComparison:
             is_absent = name not in self._saved.libraries and self._if_local(found.path)
             is_left_to_gpu_checks = call.role == "late" and self._world.rules.library(name).driver
             if is_absent and not is_left_to_gpu_checks and not self._where_it_may_be(lookup):
-                yield Finding(
+                finding = Finding(
                     "late-library-missing" if call.role == "late" else "missing-library",
                     self._severity(call),
                     lookup.requester.path,
@@ -141,25 +141,37 @@ class _NodeComparison:
                     (Evidence("found", f"{found.path}, which is on this machine only"),),
                     (Remedy("load a module that has it, or ask support to install it there"),),
                 )
+                yield self._rated(finding, call, {found})
 
     def _old_glibc(self, call: Call) -> Iterator[Finding]:
         glibc = self._saved.glibc
         if not glibc or self._has_same_glibc():
             return
         needs = [
-            (numbers(version.name), version.name, loaded.path)
+            (version.name, loaded)
             for loaded in call.load.objects
             if not self._if_local(loaded.path)
             for version in loaded.elf.versions.needed
             if version.name.startswith("GLIBC_2") and not version.flags & c.VER_FLG_WEAK
         ]
-        if needs and max(needs)[0][:2] > numbers(glibc):
-            _, name, path = max(needs)
+        if unmet := [(name, each) for name, each in needs if numbers(name)[:2] > numbers(glibc)]:
+            _, name, path = max((numbers(name), name, each.path) for name, each in unmet)
             message = f"{path} needs version {name}, and {self._name} has glibc {glibc}"
             remedy = Remedy("use a build for that glibc, such as one made on the node itself")
-            yield Finding(
+            finding = Finding(
                 "missing-version", self._severity(call), path, name, message, (), (remedy,)
             )
+            yield self._rated(finding, call, {each for _, each in unmet})
+
+    def _rated(self, finding: Finding, call: Call, unfit: set[LoadedObject]) -> Finding:
+        """Goes by the surest call that needs an `unfit` file, which may not be the first one."""
+        occasions = [call.occasion]
+        for other in () if call.occasion.certainty == "certain" else self._simulation.calls:
+            opened = (request.found for request in other.load.requests if request.found)
+            is_needed = other.role not in ("optional", "late")
+            if is_needed and any(unfit.intersection(each.closure()) for each in opened):
+                occasions.append(other.occasion)
+        return on_occasion(finding, min(occasions, key=remoteness))
 
     def _has_same_glibc(self) -> bool:
         process = self._simulation.process
