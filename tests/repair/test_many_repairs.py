@@ -81,3 +81,14 @@ def test_a_repair_that_cures_all_is_the_only_one(shell, build):
     assert shell.load_error(top)
     assert shell.fix(top.parent).changed == ["edit libtop.so"]
     assert shell.load_error(top) == ""
+
+
+def test_a_removal_is_tried_once_for_all_errors(shell, build):
+    """Each missing library has a copy that would not load, so overrides are planned too."""
+    parts = [build.lib(f"cuda/lib/libpart{n}.so", reads=["gone"]) for n in range(3)]
+    top = build.lib("own/libtop.so", needs=[part.name for part in parts])
+    shell.env["CUDA_HOME"] = build.folder / "cuda"
+    assert shell.load_error(top)
+    without = examinations(lambda: shell.scan(top))
+    shell.env["LD_PRELOAD"] = build.lib("libharmless.so")
+    assert examinations(lambda: shell.scan(top)) == without + 1

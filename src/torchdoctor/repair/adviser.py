@@ -24,8 +24,8 @@ class Adviser:
         self, diagnosis: Diagnosis, settings: CheckSettings, repairs: Sequence[Repair] | None = None
     ) -> None:
         self._diagnosis, self._settings = diagnosis, settings
-        self._start = plan = Plan.following(diagnosis, settings)
-        self._trials = VariableTrials(plan)
+        self._trials = VariableTrials(diagnosis, settings)
+        self._start = plan = self._trials.start
         if repairs is None:
             plan = plan_repairs(plan)
         elif repairs:
@@ -94,7 +94,7 @@ class Adviser:
 
     @cached_property
     def _workaround(self) -> Plan:
-        return plan_workaround(self._diagnosis, self._settings)
+        return plan_workaround(self._trials)
 
     def _ordered(
         self, first: list[Remedy], finding: Finding, last: list[Remedy]

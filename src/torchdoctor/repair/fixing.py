@@ -20,6 +20,7 @@ from torchdoctor.repair.named import plan_files, plan_install
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.requested import Edits
 from torchdoctor.repair.scope import Scope
+from torchdoctor.repair.variables import VariableTrials
 from torchdoctor.repair.workarounds import plan_workaround
 from torchdoctor.store.outcome import NOTHING_WRITTEN
 
@@ -70,7 +71,7 @@ def refuse_read_only(plans: Sequence[Plan], settings: CheckSettings, edits: Edit
     """Raises an error if a plan would write to a read-only folder, and offers a way round it."""
     for plan in plans:
         if folder := plan.read_only_folder:
-            workaround = plan_workaround(plan.before, settings, edits.add)
+            workaround = plan_workaround(VariableTrials(plan.before, settings), edits.add)
             lines = [change.line for change in workaround.variables]
             outcome = "cure part of it" if workaround.after.errors else "make it load"
             advice = f"These lines {outcome}; run them before the program, and in job scripts:"

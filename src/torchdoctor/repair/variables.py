@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torchdoctor.core.actions import Drop, VariableChange, entries_of
 from torchdoctor.core.findings import Finding
-from torchdoctor.diagnose.examine import Diagnosis
+from torchdoctor.diagnose.examine import CheckSettings, Diagnosis
 from torchdoctor.repair.harm import harm_of
 from torchdoctor.repair.plan import Plan, Proposal, rank
 
@@ -17,8 +17,9 @@ _MAX_TRIALS, _MAX_REMOVALS = 24, 6
 class VariableTrials:
     """Each change is tried once, however many findings it is offered for."""
 
-    def __init__(self, start: Plan) -> None:
-        self._start = start
+    def __init__(self, diagnosis: Diagnosis, settings: CheckSettings) -> None:
+        self.diagnosis, self.settings = diagnosis, settings
+        self.start = Plan.following(diagnosis, settings)
         self._plans: dict[VariableChange, Plan] = {}
 
     def objection(self, change: VariableChange, finding: Finding) -> str | None:
@@ -26,8 +27,8 @@ class VariableTrials:
         if change not in self._plans:
             if len(self._plans) >= _MAX_TRIALS:
                 return "there are too many others to try"
-            self._plans[change] = self._start.then((finding.key, Proposal("", variables=(change,))))
-        before, after = self._start.before, self._plans[change].after
+            self._plans[change] = self.start.then((finding.key, Proposal("", variables=(change,))))
+        before, after = self.diagnosis, self._plans[change].after
         is_lighter = rank(after, finding.key) < rank(before, finding.key)
         if finding.key in after.severities and not is_lighter:
             return "it cures nothing"
@@ -42,13 +43,13 @@ class VariableTrials:
 
     @cached_property
     def _removals(self) -> list[Drop]:
-        diagnosis = self._start.before
+        diagnosis = self.diagnosis
         preloads = filter(None, entries_of(diagnosis.world.env, "LD_PRELOAD"))
         drops = [*(Drop("LD_PRELOAD", (entry,)) for entry in preloads), *_path_removals(diagnosis)]
         return list(dict.fromkeys(drops))
 
     def _holds(self, drop: Drop, path: str) -> bool:
-        view = self._start.world.view
+        view = self.diagnosis.world.view
         places = (path, os.path.dirname(path))
         return any(view.same(entry or ".", place) for entry in drop.entries for place in places)
 

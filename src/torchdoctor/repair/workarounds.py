@@ -8,7 +8,7 @@ from torchdoctor.core.actions import Prepend, separators_of
 from torchdoctor.core.changes import Link
 from torchdoctor.core.findings import Finding, Remedy
 from torchdoctor.core.text import command
-from torchdoctor.diagnose.examine import CheckSettings, Diagnosis
+from torchdoctor.diagnose.examine import Diagnosis
 from torchdoctor.installs.world import World
 from torchdoctor.repair.harm import harm_of
 from torchdoctor.repair.plan import Plan, Proposal
@@ -19,9 +19,7 @@ from torchdoctor.repair.variables import VariableTrials
 _MAX_LINKS = 4
 
 
-def plan_workaround(
-    diagnosis: Diagnosis, settings: CheckSettings, folders: Sequence[str] = ()
-) -> Plan:
+def plan_workaround(trials: VariableTrials, folders: Sequence[str] = ()) -> Plan:
     """Plans the variables that cure an install's errors without changing a file.
 
     Taking an entry out is tried first, then `folders`, and then the copies that the checks found.
@@ -30,16 +28,16 @@ def plan_workaround(
     def propose(state: Diagnosis, finding: Finding) -> Iterator[Proposal]:
         if finding.severity != "error":
             return
-        if removal := VariableTrials(Plan.following(state, settings)).removal(finding):
+        own = trials if state is trials.diagnosis else VariableTrials(state, trials.settings)
+        if removal := own.removal(finding):
             yield Proposal(f"change {removal.variable}", variables=(removal,))
         places = (cures.Provide(n, f"{folder}/{n}") for folder in folders for n in finding.wanted)
         offered = [cure for cure in places if state.world.view.find(cure.copy)]
         for cure in (*offered, *finding.cures):
             yield from _proposals(state, cure)
 
-    start = Plan.following(diagnosis, settings)
-    plan = Planner(propose).extend(start)
-    return start if harm_of(diagnosis, plan.after, is_for_an_error=True) else plan
+    plan = Planner(propose).extend(trials.start)
+    return trials.start if harm_of(plan.before, plan.after, is_for_an_error=True) else plan
 
 
 def links_by_hand(start: Plan, finding: Finding) -> list[Remedy]:
