@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 import torchdoctor
 from fixtures import founding, gpu
 from tests import job_support
+from tests.python_jobs import broken_module
 from tests.report.rendered import HOSTILE, headings, ticket_of, visible
 from torchdoctor.core.text import printable
 from torchdoctor.features.preflight.render import all_nodes_json, example_report
+from torchdoctor.report.lines import plain_text
 from torchdoctor.report.markdown import syntax
+from torchdoctor.report.text import paragraphs
 from torchdoctor.results import NodeGroup
 
 STORED = Path(__file__).parents[1] / "machine"
@@ -150,3 +153,15 @@ def test_each_command_prints_one(shell, torch):
         assert result.returncode == status and text.startswith(f"torchdoctor {words[0]}")
         assert f"Command: torchdoctor {words[0]} --format markdown" in text
         assert "jdoe" not in text and "s3cret" not in text
+
+
+def test_findings_are_laid_out_as_in_the_text_report(shell, build):
+    env = founding.python_torch(build)
+    broken_module(build, env.site / "broken")
+    script = build.file("train.py", "def later():\n    import broken")
+    report = shell.scan(env.root, script).report
+    lines = list(map(plain_text, paragraphs(report.findings)))
+    labelled = [line[:12] for line in lines if line.startswith("  ")]
+    assert {"  only if   ", "  if needed "} <= set(labelled)
+    shown = visible(ticket_of(report)).split("\n")
+    assert [line[:12] for line in shown if line.startswith("  ")] == labelled

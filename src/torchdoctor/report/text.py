@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from torchdoctor.core.findings import IMPORTS_CHECK, SEVERITIES, Finding, Remedy, Skipped
+from torchdoctor.core.findings import IMPORTS_CHECK, SEVERITIES, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.text import command, count, listing, size
 from torchdoctor.report.lines import Line, Prose
 from torchdoctor.results import (
@@ -76,6 +76,18 @@ def paragraphs(findings: Iterable[Finding]) -> Iterator[Line]:
         yield from _finding_lines(last)
 
 
+def remedy_label(severity: Severity, number: int) -> str:
+    """Gives the word before a finding's remedy, unless that is an additional one."""
+    return "or" if number else "if needed" if severity == "note" else "fix"
+
+
+def tally(severities: Iterable[Severity]) -> str:
+    """Counts findings, as in "no errors, 2 warnings"."""
+    numbers = Counter(severities)
+    parts = [count(numbers[level], level) for level in SEVERITIES if numbers[level]]
+    return ", ".join(parts if numbers["error"] else ["no errors", *parts])
+
+
 def _skipped_line(item: Skipped) -> Line:
     return Prose(("not checked", "bold"), f" ({item.check}): {item.reason}", indent=2)
 
@@ -133,9 +145,8 @@ def _finding_lines(finding: Finding) -> Iterator[Line]:
     yield _heading(finding)
     for label, text in finding.evidence:
         yield Prose((f"  {label}".ljust(_INDENT), "dim"), text, indent=_INDENT)
-    first = "if needed" if finding.severity == "note" else "fix"
     for number, remedy in enumerate(finding.remedies):
-        yield from _remedy_lines("or" if number else first, remedy)
+        yield from _remedy_lines(remedy_label(finding.severity, number), remedy)
 
 
 def _heading(finding: Finding) -> Prose:
@@ -232,11 +243,8 @@ def _live_sentences(process: LiveReport) -> Iterator[str]:
 
 def _summary(report: Report) -> str:
     findings = report.findings
-    tally = Counter(finding.severity for finding in findings)
-    parts = [count(tally[level], level) for level in SEVERITIES if tally[level]]
-    text = ", ".join(parts if tally["error"] else ["No errors", *parts])
-    if report.is_forecast:
-        text = f"That would leave {text.lower()}"
+    found = tally(finding.severity for finding in findings)
+    text = f"That would leave {found}" if report.is_forecast else found.capitalize()
     problems = [finding for finding in findings if finding.severity != "note"]
     if curable := sum(map(_is_curable, problems)):
         share = "which" if curable == len(findings) else f"{curable} of which"

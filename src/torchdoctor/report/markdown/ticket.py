@@ -1,18 +1,16 @@
 """Writes the ticket for a report of scan, fix or preflight, or for a node file."""
 
-import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from torchdoctor import __version__
 from torchdoctor.core.codec import Json
-from torchdoctor.core.findings import SEVERITIES
 from torchdoctor.core.text import count, quote, size
 from torchdoctor.machine.facts import GpuFacts, Invocation
 from torchdoctor.report.markdown.privacy import Privacy
 from torchdoctor.report.markdown.syntax import code, facts, fenced, joined, prose, section
 from torchdoctor.report.node import gpu_summary
+from torchdoctor.report.text import remedy_label, tally
 from torchdoctor.results import NodeReport, Report
 
 _UNLISTED_VARIABLES = ("HOME", "LOADEDMODULES", "EBVERSION")
@@ -26,7 +24,9 @@ def ticket(result: Report | NodeReport, document: Json, invocation: Invocation) 
     if isinstance(result, NodeReport):
         yield f"# torchdoctor node: {code(masked['node']['name'])}"
     else:
-        yield from _outcome(masked)
+        # Other nodes' findings are only in the document, and most of those have a "seen as".
+        labels = {"seen as", *(label for each in result.findings for label, _ in each.evidence)}
+        yield from _outcome(masked, labels)
         entries = zip(result.installs, masked["installs"], masked["verdicts"], strict=True)
         # The trials of wheels are all made in one install.
         for install, entry, verdict in islice(entries, 1 if "wheels" in masked else None):
@@ -59,7 +59,7 @@ def _without_objects(document: Json) -> list[Json]:
     return [load | {"objects": [], "late_objects": []} for load in document.get("loads", ())]
 
 
-def _outcome(report: Json) -> Iterator[str]:
+def _outcome(report: Json, labels: Collection[str]) -> Iterator[str]:
     yield f"# torchdoctor {_title(report)}"
     yield fenced(line for verdict in report.get("verdicts", ()) for line in verdict["headline"])
     if "groups" in report:
@@ -72,14 +72,13 @@ def _outcome(report: Json) -> Iterator[str]:
         yield _changes(report)
     if report["findings"]:
         yield "## Findings"
-        yield from map(_finding, report["findings"])
+        yield from (_finding(finding, labels) for finding in report["findings"])
     yield section("Not checked", fenced(_gaps(report)))
 
 
 def _title(report: Json) -> str:
-    tally = Counter(finding["severity"] for finding in report["findings"])
-    parts = [count(tally[level], level) for level in SEVERITIES if tally[level]]
-    found = ", ".join(parts if tally["error"] else ["no errors", *parts])
+    severities = [finding["severity"] for finding in report["findings"]]
+    found = tally(severities)
     if "changes" in report:
         made = "planned" if report["dry_run"] else "made"
         return f"fix: {count(len(report['changes']), 'change')} {made}, leaving {found}"
@@ -88,7 +87,7 @@ def _title(report: Json) -> str:
         return f"scan of {wheels}: {'there is a fit' if report['ok'] else 'no fit'}, {found}"
     if "not_checked" not in report:
         return f"scan: {found}"
-    has_failed = tally["error"] or (report.get("strict") and tally["warning"])
+    has_failed = "error" in severities or (report.get("strict") and "warning" in severities)
     if has_failed or report.get("exclude"):
         return f"preflight failed: {found}" if has_failed else "preflight failed"
     return "preflight not checked" if report["not_checked"] else f"preflight passed: {found}"
@@ -111,14 +110,17 @@ def _changes(report: Json) -> str:
     )
 
 
-def _finding(finding: Json) -> str:
+def _finding(finding: Json, labels: Collection[str]) -> str:
     """Lays out a finding as the text report does, which is what staff see when they run it."""
     lines = [f"{finding['severity']}[{finding['rule']}]: {finding['message']}"]
     for evidence in finding["evidence"]:
-        label, *text = re.split(r" (?!as |for )", evidence, maxsplit=1)  # "seen as" is one label.
-        lines.append(f"  {label:<9} {''.join(text)}")
+        # JSON joins a label to its text, and a label may have several words.
+        fitting = (label for label in labels if evidence.startswith(f"{label} "))
+        label = max(fitting, key=len, default=evidence.partition(" ")[0])
+        lines.append(f"  {label:<9} {evidence[len(label) + 1 :]}")
     for number, remedy in enumerate(finding["remedies"]):
-        lines += _remedy("also" if remedy.get("additional") else "or" if number else "fix", remedy)
+        label = "also" if remedy.get("additional") else remedy_label(finding["severity"], number)
+        lines += _remedy(label, remedy)
     return joined(
         f"### {finding['severity']}: {prose(finding['rule'])}",
         facts(
