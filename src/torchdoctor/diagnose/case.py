@@ -153,6 +153,14 @@ class Case:
         return None if is_intact else self.reinstall(loaded.path)
 
 
+def defines(loaded: LoadedObject, name: bytes) -> bool:
+    """Tells whether a file defines a symbol. One whose symbols cannot be read does not."""
+    try:
+        return definition(loaded.elf.symbols, name, None) is not None
+    except ElfError:
+        return False
+
+
 def severity(problems: Iterable[Problem[Fault]]) -> Severity:
     """Rates a finding by its problems. It is a note if all are in steps that are only possible."""
     problems = list(problems)

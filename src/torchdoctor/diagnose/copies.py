@@ -76,9 +76,9 @@ class CopyFinder:
         """Describes a copy whose path is known, and judges whether a search path may name it."""
         return self._copy(path, "install", where)
 
-    def other_majors(self, name: str, near: Sequence[str] = ()) -> list[str]:
+    def other_majors(self, name: str, near: Sequence[str]) -> list[str]:
         """Lists one file for each other major version of a library in the likely folders."""
-        folders = dict.fromkeys([*near, *(folder for folder, *_ in self._folders)])
+        folders = dict.fromkeys([*near, *(folder.path for folder in self._folders)])
         paths = (p for folder in folders for p in self._view.glob(folder, f"{stem(name)}[-.]*"))
         by_major = {
             major(path): path for path in paths if stem(os.path.basename(path)) == stem(name)
@@ -157,7 +157,7 @@ class CopyFinder:
     def _why_wrong(self, path: str, source: _CopySource) -> str | None:
         """Says why a file is no stand-in for the library, although it may load."""
         view, install = self._view, self._simulation.install
-        if "stubs" in view.real(path).split("/") or "stubs" in path.split("/"):
+        if names_stubs(path, view.real(path)):
             return "it is a stub, for linking only"
         if is_inside(path, install.root) and install.lib_folder == os.path.dirname(path):
             return None
@@ -218,11 +218,10 @@ class CopyFinder:
             return "the driver differs from node to node"
         sites = self._world.rules.sites.values()
         real_root, scratch = self._view.real(root), self._world.env.get("SLURM_TMPDIR")
-        if scratch and is_inside(real, scratch) and not is_inside(real_root, scratch):
+        is_in_scratch = scratch and is_inside(real, scratch) and not is_inside(real_root, scratch)
+        local = (p for site in sites for p in site.node_local if not is_below_any(real_root, [p]))
+        if is_in_scratch or is_below_any(real, local):
             return "that folder exists on this node only"
-        for pattern in (pattern for site in sites for pattern in site.node_local):
-            if is_below_any(real, [pattern]) and not is_below_any(real_root, [pattern]):
-                return "that folder exists on this node only"
         if is_below_any(real, (pattern for site in sites for pattern in site.cpu_specific)):
             return "that folder is for one kind of CPU"
         return None
@@ -230,6 +229,11 @@ class CopyFinder:
     def _suits_the_process(self, path: str) -> bool:
         elf, process = self._world.store.find(path), self._simulation.process
         return bool(elf and process and elf.machine == process.settings.build.machine)
+
+
+def names_stubs(*spellings: str) -> bool:
+    """Tells whether any spelling of a path goes through a folder of stubs, as CUDA has."""
+    return any("stubs" in spelling.split("/") for spelling in spellings)
 
 
 def _tried_by(loader: str, name: str, process: Process) -> list[str]:

@@ -1,6 +1,6 @@
 """Runs every check on an install."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -35,7 +35,7 @@ from torchdoctor.diagnose.occasions import Occasions
 from torchdoctor.installs.model import Install, Simulation
 from torchdoctor.installs.simulate import HostChoice, simulate
 from torchdoctor.installs.world import World
-from torchdoctor.loader.objects import Lookup
+from torchdoctor.loader.objects import LoadedObject, Lookup
 
 # From the most specific cause to the least: an earlier check claims the faults that it explains.
 _CHECKS: tuple[Callable[[Case], Iterable[Finding]], ...] = (
@@ -98,6 +98,15 @@ class Diagnosis:
     def severities(self) -> dict[tuple[str, ...], Severity]:
         """The severity of each finding, by the finding's key."""
         return {finding.key: finding.severity for finding in self.findings}
+
+    @property
+    def first_started(self) -> Simulation | None:
+        """The first of its processes that the model could start."""
+        return next((simulation for simulation in self.simulations if simulation.process), None)
+
+    def all_objects(self) -> Iterator[LoadedObject]:
+        """Yields the files that each of its processes maps."""
+        return (loaded for simulation in self.simulations for loaded in simulation.all_objects)
 
     def lookups_of(self, name: str) -> Sequence[tuple[Simulation, Lookup]]:
         """Lists the requests for a library of this name, each with the process that made it."""

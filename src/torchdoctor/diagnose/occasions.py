@@ -34,11 +34,8 @@ class Occasions:
             if call.faults and (finding.object in loaded or named & at_fault)
         ]
         calls = failing or [call for call, loaded, _ in self._calls if finding.object in loaded]
-        if (
-            not calls
-            and simulation.install.job
-            and not (simulation.host and simulation.host.defect)
-        ):
+        has_broken_host = simulation.host and simulation.host.defect
+        if not calls and simulation.install.job and not has_broken_host:
             calls = [call for call in simulation.calls if call.role == "torch"]
         if not calls:
             return finding

@@ -46,8 +46,7 @@ def summarise(
         machine = _machine(diagnoses[0], installs[0].site, saved, gpus)
     else:
         machine = _machine_without_install(saved)
-    simulations = (each for diagnosis in diagnoses for each in diagnosis.simulations)
-    files = {loaded.file.identity for each in simulations for loaded in each.all_objects}
+    files = {loaded.file.identity for each in diagnoses for loaded in each.all_objects()}
     return kind(installs, strict, machine, len(files))
 
 
@@ -76,7 +75,7 @@ def _install(diagnosis: Diagnosis) -> InstallReport:
 
 
 def plain_finding(finding: Finding) -> Finding:
-    """Cures have become remedies by now, and actions have been spelled as commands."""
+    """Drops a finding's cures and actions, which have become remedies and commands by now."""
     remedies = tuple(replace(remedy, action=None) for remedy in finding.remedies)
     return replace(finding, remedies=remedies, cures=(), wanted=())
 
@@ -130,8 +129,7 @@ def _file(loaded: LoadedObject) -> MappedFile:
 def _machine(
     diagnosis: Diagnosis, site: str | None, saved: SavedNode | None, gpus: GpuFacts | None
 ) -> MachineReport:
-    world = diagnosis.world
-    simulation = next((each for each in diagnosis.simulations if each.process), None)
+    world, simulation = diagnosis.world, diagnosis.first_started
     process = simulation.process if simulation else None
     glibc = process.settings.build.release_text if process else None
     if gpus is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.core.actions import Drop, InTurn, Prepend
-from torchdoctor.core.findings import Evidence, Provide, Remedy
+from torchdoctor.core.findings import Evidence, Finding, Provide, Remedy
 from torchdoctor.core.names import major, matches_any
 from torchdoctor.core.text import command, count, listing
 from torchdoctor.diagnose.case import Case, Problem
@@ -114,6 +114,17 @@ def module_remedies(case: Case, copies: Sequence[LibraryCopy]) -> Iterator[Remed
             return
 
 
+def unusable_file(path: str, message: str, remedy: Remedy) -> Finding:
+    """Makes the error for a file that is given up on before the loader sees it."""
+    name, evidence = os.path.basename(path), Evidence("file", path)
+    return Finding("invalid-object", "error", path, name, message, (evidence,), (remedy,))
+
+
+def closed_folder_remedy(path: str) -> Remedy:
+    """Says how to find the folder above a file that this user may not enter."""
+    return Remedy("see which folder on the way is closed", command("namei", "-l", path))
+
+
 def unreadable_remedy(case: Case, path: str) -> Remedy:
     """Says what to do about something that has a library's name, and cannot be opened."""
     if case.view.exists(path) and not case.view.is_file(path):
@@ -146,8 +157,8 @@ def wheel_of(case: Case, name: str) -> str:
     known = case.rules.library(name)
     cuda = (case.install.cuda or major(name)).partition(".")[0]
     wheel = known.wheel.replace("{cuda}", cuda)
-    # From CUDA 13, the toolkit's wheels have no suffix.
-    is_bare = cuda.isdigit() and int(cuda) >= 13 and "toolkit" in known.what
+    # From CUDA 13, the wheels of the toolkit, whose module is cuda, have no suffix.
+    is_bare = cuda.isdigit() and int(cuda) >= 13 and "cuda" in known.modules
     return wheel.removesuffix(f"-cu{cuda}") if is_bare else wheel
 
 

@@ -170,7 +170,6 @@ def _refuse_another_torch(plans: Sequence[Plan], edits: Edits) -> None:
 
 def _has_folders(diagnosis: Diagnosis, folders: Sequence[str]) -> bool:
     scope = Scope(diagnosis.world, diagnosis.install)
-    objects = (loaded for simulation in diagnosis.simulations for loaded in simulation.all_objects)
-    own = (loaded for loaded in objects if scope.editable(loaded.path))
+    own = (loaded for loaded in diagnosis.all_objects() if scope.editable(loaded.path))
     entries = {entry for loaded in own for entry in loaded.elf.linkage.search_path.entries}
     return entries.issuperset(folders)

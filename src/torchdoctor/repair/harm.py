@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torchdoctor.core.findings import Finding, Severity
 from torchdoctor.core.text import count
 from torchdoctor.diagnose import wording
+from torchdoctor.diagnose.copies import names_stubs
 from torchdoctor.diagnose.examine import Diagnosis
 from torchdoctor.loader.faults import UnboundSymbol
 from torchdoctor.repair.plan import rank
@@ -50,12 +51,8 @@ def harm_of(before: Diagnosis, after: Diagnosis, *, is_for_an_error: bool) -> st
 def _drivers(diagnosis: Diagnosis) -> set[str]:
     """Names the parts of the real GPU driver that are found."""
     library = diagnosis.world.rules.library
-    objects = (loaded for each in diagnosis.simulations for loaded in each.all_objects)
-    return {
-        o.name
-        for o in objects
-        if library(o.path).driver and "/stubs/" not in o.path + o.file.real_path
-    }
+    parts = (loaded for loaded in diagnosis.all_objects() if library(loaded.path).driver)
+    return {part.name for part in parts if not names_stubs(part.path, part.file.real_path)}
 
 
 def _failing_targets(diagnosis: Diagnosis) -> set[str]:

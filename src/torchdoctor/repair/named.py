@@ -69,8 +69,7 @@ def _as_loaded(plan: Plan, path: str, target: str) -> str:
     names = [name for name in (path, target, twin) if view.same(name, target)]
     if len({view.real(os.path.dirname(name)) for name in names}) < 2:
         return path
-    objects = (each for simulation in plan.before.simulations for each in simulation.all_objects)
-    origins = (each.origin for each in objects if view.same(each.path, target))
+    origins = (each.origin for each in plan.before.all_objects() if view.same(each.path, target))
     origin = next(origins, os.path.dirname(target))
     return f"{origin}/{os.path.basename(path)}"
 
@@ -78,10 +77,7 @@ def _as_loaded(plan: Plan, path: str, target: str) -> str:
 def _own_files(diagnosis: Diagnosis) -> list[str]:
     install = diagnosis.install
     on_disk = elf_files(diagnosis.world, [install.lib_folder, f"{install.root}/bin"])
-    loaded = [
-        member.path for simulation in diagnosis.simulations for member in simulation.all_objects
-    ]
-    return [*install.files, *on_disk, *loaded]
+    return [*install.files, *on_disk, *(loaded.path for loaded in diagnosis.all_objects())]
 
 
 def _files_with_errors(diagnosis: Diagnosis) -> list[str]:

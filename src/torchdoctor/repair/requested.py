@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.values import frozen
+from torchdoctor.diagnose.copies import names_stubs
 from torchdoctor.elf.image import ElfError
 from torchdoctor.fs.view import FileView
 from torchdoctor.installs.world import World
@@ -66,7 +67,7 @@ def check_added_folder(view: FileView, folder: str, env: Mapping[str, str]) -> N
         )
     relative = is_origin_relative(folder)
     for spelling in [folder] if relative else [folder, view.real(folder)]:
-        if "stubs" in spelling.split("/"):
+        if names_stubs(spelling):
             place = "it is" if spelling == folder else f"it leads to {spelling},"
             raise TorchDoctorError(
                 f"will not add {folder}: {place} a folder of stubs, which are for linking only "

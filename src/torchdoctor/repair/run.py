@@ -20,7 +20,6 @@ from torchdoctor.installs.world import World
 from torchdoctor.repair import fixing
 from torchdoctor.repair.advice import with_advice
 from torchdoctor.repair.automatic import cmake_remedy
-from torchdoctor.repair.fixing import near_misses
 from torchdoctor.repair.plan import Plan
 from torchdoctor.repair.proposals import describe
 from torchdoctor.repair.requested import Edits
@@ -117,7 +116,7 @@ def _report(
     remaining: Sequence[Diagnosis],
 ) -> FixReport:
     advised = [with_advice(diagnosis, selection.settings) for diagnosis in remaining]
-    follow_ups = (*words.follow_ups, *near_misses(selection, remaining, edits.add))
+    follow_ups = (*words.follow_ups, *fixing.near_misses(selection, remaining, edits.add))
     report = summarise(FixReport, advised, strict)
     process = next((install.process for install in report.installs if install.process), None)
     if process and words.changes:

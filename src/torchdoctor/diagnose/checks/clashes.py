@@ -58,7 +58,7 @@ def any_clashes(case: Case) -> Iterator[Finding]:
 
 
 def _strong_definitions(loaded: LoadedObject) -> Iterator[Symbol]:
-    """Weak ones are inline functions and templates, of which any copy is meant to do."""
+    """Leaves out weak symbols: of an inline function or a template, any copy is meant to do."""
     table, relocations = loaded.elf.symbols, loaded.elf.relocations
     for symbol in (table[number] for number in range(len(table)) if relocations.uses(number)):
         is_strong = symbol.section != c.SHN_UNDEF and symbol.binding == c.STB_GLOBAL

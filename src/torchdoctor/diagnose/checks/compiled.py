@@ -110,8 +110,8 @@ def _link_driver(driver: str, can_be_told: bool) -> Remedy:
     if can_be_told:
         return Remedy(text, f'{start} && export TRITON_LIBCUDA_PATH="$d"')
     # This Triton can be told nothing, and runs whichever ldconfig is first on PATH.
-    listing = f"""printf '#!/bin/sh\\necho "{_LINKER_NAME} => %s/{_LINKER_NAME}"\\n' "$d" """
-    stand_in = f'{listing}> "$d/ldconfig" && chmod +x "$d/ldconfig" && export PATH="$d:$PATH"'
+    script = f"""printf '#!/bin/sh\\necho "{_LINKER_NAME} => %s/{_LINKER_NAME}"\\n' "$d" """
+    stand_in = f'{script}> "$d/ldconfig" && chmod +x "$d/ldconfig" && export PATH="$d:$PATH"'
     return Remedy(f"{text}, through an ldconfig that lists only that", f"{start} && {stand_in}")
 
 

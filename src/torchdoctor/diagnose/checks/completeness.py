@@ -5,7 +5,8 @@ from os.path import basename
 
 from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.names import is_torch_library
-from torchdoctor.core.text import command, listing
+from torchdoctor.core.text import listing
+from torchdoctor.diagnose import wording
 from torchdoctor.diagnose.case import Case, Problem
 from torchdoctor.elf.identify import describe_content
 from torchdoctor.installs.plain import foreign_files
@@ -57,11 +58,7 @@ def _closed_folder(case: Case, absent: list[str]) -> Finding | None:
     """Reports a file behind a folder that this user may not enter, since it may well be there."""
     for path in (path for path in absent if _is_behind_closed_folder(case, path)):
         message = f"{basename(path)} is in a folder that this user may not enter"
-        remedy = Remedy("see which folder on the way is closed", command("namei", "-l", path))
-        evidence = (Evidence("file", path),)
-        return Finding(
-            "invalid-object", "error", path, basename(path), message, evidence, (remedy,)
-        )
+        return wording.unusable_file(path, message, wording.closed_folder_remedy(path))
     return None
 
 
@@ -72,10 +69,7 @@ def _built_for_another_system(case: Case) -> Finding | None:
         what = describe_content(case.world.store.open(path).image.head)
         message = f"{basename(path)} is {what}: this is not the build for Linux"
         remedy = case.reinstall(path) or Remedy("install the build for Linux in its place")
-        evidence = (Evidence("file", path),)
-        return Finding(
-            "invalid-object", "error", path, basename(path), message, evidence, (remedy,)
-        )
+        return wording.unusable_file(path, message, remedy)
     return None
 
 

@@ -15,7 +15,7 @@ from torchdoctor.rulebook.formats import Library
 
 def extension_mismatches(case: Case) -> Iterator[Finding]:
     """Reports each extension whose libraries, symbols or pin do not fit this torch."""
-    # Such extensions are parts of torch, not built against it.
+    # Extensions that torch itself needs are parts of it, and are not built against it.
     if case.install.kind.needs_its_extensions:
         return
     case.claim(NotFound, lambda p: p.role == "extension" and _was_not_reached(case, p.fault))

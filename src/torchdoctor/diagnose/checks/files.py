@@ -25,7 +25,7 @@ _ADVICE = {
 
 def bad_files(case: Case) -> Iterator[Finding]:
     """Reports files that are damaged, unreadable, or built for another machine or libc."""
-    yield from (_on_musl(case, problem.fault) for problem in case.claim(GlibcBuildOnMusl))
+    yield from (_on_musl(problem.fault) for problem in case.claim(GlibcBuildOnMusl))
     for_musl: list[Problem[NotFound | BadFile]] = [
         *case.claim(NotFound, lambda p: _wants_musl(p.fault.lookup)),
         *case.claim(BadFile, lambda p: _wants_musl(p.fault.lookup)),
@@ -103,7 +103,7 @@ def _replace(path: str, advice: str) -> Remedy:
     return Remedy(text, command("file", "-L", path), is_last_resort=True)
 
 
-def _on_musl(case: Case, fault: GlibcBuildOnMusl) -> Finding:
+def _on_musl(fault: GlibcBuildOnMusl) -> Finding:
     text = "use a system or a container with glibc. To check an unpacked image"
     return Finding(
         _RULE,

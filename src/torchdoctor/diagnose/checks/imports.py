@@ -140,11 +140,8 @@ def _other_python(case: Case, records: Records, failure: FailedImport) -> Findin
 
 
 def _unreadable(case: Case, records: Records, failure: FailedImport) -> Finding:
-    path = failure.path
-    remedy = wording.unreadable_remedy(case, path)
-    message = f"this user may not read the module {failure.module}"
-    evidence = (Evidence("file", path),)
-    return Finding("invalid-object", "error", path, basename(path), message, evidence, (remedy,))
+    path, message = failure.path, f"this user may not read the module {failure.module}"
+    return wording.unusable_file(path, message, wording.unreadable_remedy(case, path))
 
 
 def _shadowed(case: Case, records: Records, failure: FailedImport) -> Finding:
@@ -182,17 +179,14 @@ def _harmless_pins(case: Case, reported: Collection[str]) -> Iterator[Finding]:
         return
     if pins := [pin for pin in packages.unmet_pins_of(torch) if pin.name not in reported]:
         wanted = [pin.wanted for pin in pins]
+        outcome = "`import torch` does not depend on it; other parts of torch may"
         yield Finding(
             "package-conflict",
             "note",
             torch.folder,
             pins[0].name,
             f"torch asks for {listing(wanted)}, which the environment does not have",
-            (
-                Evidence(
-                    "outcome", "`import torch` does not depend on it; other parts of torch may"
-                ),
-            ),
+            (Evidence("outcome", outcome),),
             (Remedy("install it", action=case.simulation.installers.install(*wanted)),),
         )
 

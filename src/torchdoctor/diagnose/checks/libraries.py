@@ -202,4 +202,4 @@ def _obstacle_remedies(case: Case, lookup: Lookup) -> Iterator[Remedy]:
         elif kind is DefectKind.UNREADABLE and case.view.exists(path):
             yield wording.unreadable_remedy(case, path)
         elif kind is DefectKind.UNREADABLE:
-            yield Remedy("see which folder on the way is closed", command("namei", "-l", path))
+            yield wording.closed_folder_remedy(path)

@@ -85,9 +85,8 @@ class MatchingBuilds:
 
     def _is_built_apart(self, package: Distribution) -> bool:
         """Tells whether a package cannot be a wheel from PyPI, which takes only manylinux ones."""
-        return "manylinux" not in (
-            self._simulation.world.view.text(f"{package.folder}/WHEEL") or ""
-        )
+        tags = self._simulation.world.view.text(f"{package.folder}/WHEEL")
+        return "manylinux" not in (tags or "")
 
     def _own_release(self, axis: str) -> str:
         install = self._simulation.install
@@ -103,10 +102,8 @@ class MatchingBuilds:
                 package, text, self._builds.moves.to_unlisted_companion(package, self._torch)
             )
             return
-        build, text = (
-            self._build_of(package),
-            f"install the {name} that was made for {self._this_torch}",
-        )
+        build = self._build_of(package)
+        text = f"install the {name} that was made for {self._this_torch}"
         if build and present.is_published:
             names = (each for each in self._companions if each == name or each in self._mismatched)
             found = filter(None, map(self._packages.named, names))

@@ -9,9 +9,7 @@ from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.core.names import without_hash
 from torchdoctor.core.text import listing
 from torchdoctor.diagnose import wording
-from torchdoctor.diagnose.case import Case
-from torchdoctor.elf.image import ElfError
-from torchdoctor.loader.binding import definition
+from torchdoctor.diagnose.case import Case, defines
 from torchdoctor.loader.faults import NotFound
 from torchdoctor.loader.objects import LoadedObject
 
@@ -78,8 +76,7 @@ def threading_layers(case: Case) -> Iterator[Finding]:
     if env.get(_LAYER, "").lower() != "intel" or _FORCED in env:
         return
     for module in (o for o in case.simulation.all_objects if o.file_name.startswith("_mklinit.")):
-        has_it = (o for o in module.bound_among if _is_openmp(o))
-        runtime = next(has_it, None)
+        runtime = next((o for o in module.bound_among if defines(o, b"omp_get_num_threads")), None)
         if runtime is None or "libiomp5.so" in runtime.file_name:
             continue
         setter = _file_that_sets_the_layer(case, module)
@@ -98,13 +95,6 @@ def threading_layers(case: Case) -> Iterator[Finding]:
                 Remedy("import mkl before torch"),
             ),
         )
-
-
-def _is_openmp(loaded: LoadedObject) -> bool:
-    try:
-        return definition(loaded.elf.symbols, b"omp_get_num_threads", None) is not None
-    except ElfError:
-        return False
 
 
 def _file_that_sets_the_layer(case: Case, module: LoadedObject) -> str | None:

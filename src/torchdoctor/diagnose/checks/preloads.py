@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from torchdoctor.core.actions import Prepend
 from torchdoctor.core.findings import Evidence, Finding, Remedy
 from torchdoctor.diagnose import wording
-from torchdoctor.diagnose.case import Case, Problem, severity
-from torchdoctor.elf.image import ElfError
-from torchdoctor.loader.binding import definition
+from torchdoctor.diagnose.case import Case, Problem, defines, severity
 from torchdoctor.loader.faults import NotFound
-from torchdoctor.loader.objects import Attempt, LoadedObject
+from torchdoctor.loader.objects import Attempt
 
 
 def wrapped_dlopens(case: Case) -> Iterator[Finding]:
     """Reports each library that a wrapper misses, and that a loaded file's own path leads to."""
     process = case.simulation.process
     assert process
-    wrappers = {r.found for r in process.startup.requests if r.found and _wraps(r.found)}
+    wrappers = {
+        r.found for r in process.startup.requests if r.found and defines(r.found, b"dlopen")
+    }
 
     def own_search(problem: Problem[NotFound]) -> Attempt | None:
         lookup = problem.fault.lookup
@@ -48,10 +48,3 @@ def wrapped_dlopens(case: Case) -> Iterator[Finding]:
             (Evidence("found", f"{path} ({wording.place_name(found.place)})"),),
             (Remedy("name its folder", action=folder),),
         )
-
-
-def _wraps(preload: LoadedObject) -> bool:
-    try:
-        return definition(preload.elf.symbols, b"dlopen", None) is not None
-    except ElfError:
-        return False

@@ -39,11 +39,8 @@ def unlinked_backends(case: Case) -> Iterator[Finding]:
 
 
 def _unlinked(case: Case, path: str) -> Finding:
-    program, backend, tree = (
-        case.install.main,
-        basename(path),
-        build_tree(case.view, case.simulation.target),
-    )
+    program, backend = case.install.main, basename(path)
+    tree = build_tree(case.view, case.simulation.target)
     build = tree.folder if tree else "build"
     configure = command("cmake", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--no-as-needed", build)
     text = f"link with -Wl,--no-as-needed before -l{backend[3:-3]}"
@@ -69,10 +66,8 @@ def _outside_the_prefix(case: Case) -> Iterator[Finding]:
     loader = process.program.elf.linkage.interpreter if process else None
     if process is None or loader is None or is_in_prefix(loader):
         return
-    program, usual = (
-        process.program.path,
-        system_loader(case.world.system, case.world.env, process.settings.build.machine),
-    )
+    program = process.program.path
+    usual = system_loader(case.world.system, case.world.env, process.settings.build.machine)
     mixed = [o.path for o in case.simulation.objects if o.path != program and is_in_prefix(o.path)]
     evidence = [Evidence("mixed in", listing(mixed, 2))] if mixed else []
     if usual and is_in_prefix(usual) and (mixed or case.simulation.target == program):

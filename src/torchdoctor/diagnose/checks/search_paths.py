@@ -9,6 +9,7 @@ from torchdoctor.core.names import DRIVER
 from torchdoctor.core.text import listing
 from torchdoctor.diagnose import wording
 from torchdoctor.diagnose.case import Case
+from torchdoctor.diagnose.copies import names_stubs
 from torchdoctor.loader.objects import LoadedObject, Place
 
 
@@ -27,9 +28,8 @@ def search_path_entries(case: Case) -> Iterator[Finding]:
             if stubs := [place for place in places if _is_stubs(case, place)]:
                 yield _stub(case, loaded, stubs)
     stubs = [place for place in process.search.library_path if _is_stubs(case, place)]
-    if case.install.cuda and (
-        with_driver := [p for p in stubs if case.view.exists(p.folder + DRIVER)]
-    ):
+    with_driver = [place for place in stubs if case.view.exists(place.folder + DRIVER)]
+    if case.install.cuda and with_driver:
         yield _stub(case, process.program, with_driver)
 
 
@@ -45,8 +45,8 @@ def _hazard(case: Case, place: Place) -> str | None:
 
 
 def _is_stubs(case: Case, place: Place) -> bool:
-    parts = [*place.folder.split("/"), *case.view.real(place.folder or ".").split("/")]
-    return "stubs" in parts and case.view.exists(place.folder)
+    real = case.view.real(place.folder or ".")
+    return names_stubs(place.folder, real) and case.view.exists(place.folder)
 
 
 def _unsafe(case: Case, loaded: LoadedObject, entries: dict[str, str]) -> Finding:

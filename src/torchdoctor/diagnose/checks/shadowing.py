@@ -178,7 +178,7 @@ def _is_between_torches(case: Case, fault: Mismatch) -> bool:
 
 def _home(case: Case, member: LoadedObject) -> str:
     # torch's own libraries may be spread over a package and its prefix.
-    if case.rules.library(member.path).family == "torch" and case.simulation.is_own(member.path):
+    if _is_torch(case, member) and case.simulation.is_own(member.path):
         return case.install.lib_folder
     return os.path.dirname(case.view.real(member.path))
 
@@ -196,11 +196,8 @@ def _mixed(case: Case, family: str, groups: list[list[LoadedObject]]) -> Finding
     groups.sort(key=lambda group: not case.simulation.is_own(group[0].path))
     evidence = []
     for group in groups:
-        names, folder = (
-            listing([m.file_name for m in group], 3),
-            case.view.absolute(group[0].origin),
-        )
-        evidence.append(Evidence("loaded", f"{names} from {folder}"))
+        names = listing([member.file_name for member in group], 3)
+        evidence.append(Evidence("loaded", f"{names} from {case.view.absolute(group[0].origin)}"))
     strays = [os.path.basename(member.name) for group in groups[1:] for member in group]
     cures = [cure for name in strays for cure in _cures_from_same_folder(case, name, groups[0][0])]
     stray = groups[-1][0]

@@ -75,17 +75,16 @@ def shortage(job: JobOnNode) -> Iterator[Finding | Skipped]:
 
 def _remedy(job: JobOnNode) -> Remedy:
     gpus, env, allocated = job.gpus, job.env, allocated_gpus(job.env)
-    wanted = max(job.needed, max(job.demand.devices, default=0) + 1)
     if any(gpu.prohibited for gpu in gpus.devices):
         return job.avoid_node()
-    if allocated >= wanted:
+    if allocated >= job.to_ask_for:
         local = ",".join(map(str, range(min(allocated, 64))))
         from_slurm = (None, local, env.get("SLURM_JOB_GPUS"), env.get("SLURM_STEP_GPUS"))
         if gpus.visible in from_slurm or "MIG-" in (gpus.visible or ""):
             return job.avoid_node()
         text = f"Slurm sets {_VARIABLE} itself, so delete the line that changes it; to find that"
         return Remedy(text, f'scontrol write batch_script "$SLURM_JOB_ID" - | grep -n {_VARIABLE}')
-    is_hiding = gpus.visible is not None and len(gpus.installed) not in range(1, wanted)
+    is_hiding = gpus.visible is not None and len(gpus.installed) not in range(1, job.to_ask_for)
     if is_hiding and job.is_this_node and not job.is_in_slurm:
         return Remedy("let it see every GPU", action=Unset(_VARIABLE))
     return job.ask_for_gpus()

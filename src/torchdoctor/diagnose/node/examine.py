@@ -35,7 +35,7 @@ def check_node(
 def _gpu_checks(job: JobOnNode) -> Iterator[Finding | Skipped]:
     if job.demand.gpus == 0 and not job.needed:
         return
-    if job.uses_other_gpus:
+    if job.uses_rocm or job.uses_intel_gpus:
         yield from vendors.of_other_build(job)
     elif job.vendors == {AMD} and not _may_stand_in_for_cuda(job.gpus):
         yield from vendors.on_amd_node(job)
@@ -106,7 +106,8 @@ def _with_a_driver(job: JobOnNode, found: FoundDriver | None) -> Iterator[Findin
     yield from kernels.below_minimum(job)
     if job.needed or job.uses_cuda:
         if gpus.obstacle:
-            reason = f"the GPUs are known only from {gpus.source.replace('proc', '/proc')}"
+            source = "/proc" if gpus.source == "proc" else gpus.source
+            reason = f"the GPUs are known only from {source}"
             yield Skipped(
                 "driver-mismatch", f"{reason}, as the driver could not be asked: {gpus.unasked}"
             )
@@ -137,9 +138,7 @@ def _refuses_to_start(gpus: GpuFacts) -> bool:
 
 
 def _found_driver(job: JobOnNode) -> FoundDriver | None:
-    simulation = next(
-        (simulation for simulation in job.diagnosis.simulations if simulation.process), None
-    )
+    simulation = job.diagnosis.first_started
     if simulation is None or simulation.process is None:
         return None
     return find_driver(job.diagnosis.world, simulation.process, simulation)

@@ -66,6 +66,11 @@ class JobOnNode:
         return needed_gpus(self.demand, self.env)
 
     @property
+    def to_ask_for(self) -> int:
+        """The number of GPUs to ask for: at least one, and enough to reach each named index."""
+        return max(self.needed, max(self.demand.devices, default=0) + 1)
+
+    @property
     def is_in_slurm(self) -> bool:
         """Whether the variables show a Slurm job on this node."""
         return bool(self.env.get("SLURM_JOB_ID") or self.env.get("SLURM_JOBID"))
@@ -130,11 +135,6 @@ class JobOnNode:
         return self.links_to_cuda or bool(self.is_users_own and self.static_runtimes)
 
     @property
-    def uses_other_gpus(self) -> bool:
-        """Whether the build is for AMD's or Intel's GPUs."""
-        return self.uses_rocm or self.uses_intel_gpus
-
-    @property
     def uses_rocm(self) -> bool:
         """Whether the install states a ROCm version, or asks for HIP's libraries."""
         return bool(self.install.rocm or self._stems & _AMD)
@@ -184,9 +184,8 @@ class JobOnNode:
 
     def ask_for_gpus(self) -> Remedy:
         """Suggests the #SBATCH line that asks for as many GPUs as the job needs."""
-        wanted = max(self.needed, max(self.demand.devices, default=0) + 1)
-        text = f"run it in a job that asks for {count(wanted, 'GPU')}"
-        return Remedy(text, f"#SBATCH --gpus-per-node={wanted}")
+        text = f"run it in a job that asks for {count(self.to_ask_for, 'GPU')}"
+        return Remedy(text, f"#SBATCH --gpus-per-node={self.to_ask_for}")
 
     def avoid_node(self) -> Remedy:
         """Suggests excluding a faulty node, or running nvidia-smi on this one outside a job."""
