@@ -63,6 +63,8 @@ class Disk:
         self.sysroot = os.path.realpath(sysroot).rstrip("/") if sysroot else ""
         self._entries: dict[str, Entry | int] = {}
         self._listings: dict[str, list[str]] = {}
+        self._sources: dict[str, dict[str, os.DirEntry[str]]] = {}
+        self._entered: set[str] = set()
         self._mount_flags: dict[str, int] = {}
         self._descriptors: dict[str, int] = {}
         self._opened: dict[str, Entry] = {}
@@ -103,18 +105,37 @@ class Disk:
     def entry(self, path: str) -> Entry | int:
         """Gives what has that name, or the errno that says why nothing does."""
         if path not in self._entries:
-            self._entries[path] = _lstat(self.sysroot + path)
+            self._entries[path] = entry = _lstat(self.sysroot + path)
+            if not isinstance(entry, int):
+                self._entered.add(path.rpartition("/")[0])
         return self._entries[path]
 
     def names(self, folder: str) -> list[str]:
         """Lists a folder in no order. One that may not be listed is empty."""
         if folder not in self._listings:
             try:
-                self._listings[folder] = os.listdir(self.sysroot + folder)
+                with os.scandir(self.sysroot + folder) as listing:
+                    listed = list(listing)
             except OSError as error:
                 raise_if_system_failure(error)
-                self._listings[folder] = []
+                listed = []
+            self._listings[folder] = [each.name for each in listed]
+            self._sources[folder] = {e.name: e for e in listed if e.name.endswith(".py")}
         return self._listings[folder]
+
+    def lists_source(self, folder: str, name: str) -> bool:
+        """Tells whether a listing has shown a regular Python file, which spares its `lstat`.
+
+        A job has thousands of them. A folder may be listed and yet not be entered, so one name in
+        it has to have been asked about.
+        """
+        listed = self._sources[folder].get(name) if folder in self._sources else None
+        try:
+            return bool(
+                listed and folder in self._entered and listed.is_file(follow_symlinks=False)
+            )
+        except OSError:
+            return False
 
     def opened(self, path: str, entry: Entry) -> Entry:
         """Describes the file that `read` reads, which may have replaced that of `entry` since."""

@@ -67,6 +67,10 @@ class OverlaidDisk(Disk):
             names = [name for name in names if not self._is_gone(os.path.join(folder, name))]
         return list(self._new_names[folder].union(names)) if folder in self._new_names else names
 
+    def lists_source(self, folder: str, name: str) -> bool:
+        """A listing of the real folder says nothing of what an installer would leave."""
+        return False
+
     def opened(self, path: str, entry: Entry) -> Entry:
         """Describes the file that `read` reads."""
         return entry if path in self._added else super().opened(path, entry)

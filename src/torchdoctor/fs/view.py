@@ -6,6 +6,7 @@ changes as if they had been made.
 
 import os
 import re
+import stat
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
@@ -14,10 +15,11 @@ from torchdoctor.core.changes import Change
 from torchdoctor.core.names import matches_any
 from torchdoctor.core.paths import is_inside
 from torchdoctor.core.text import decode_text, in_locale
-from torchdoctor.fs.disk import Disk
+from torchdoctor.fs.disk import Disk, Entry
 from torchdoctor.fs.resolver import File, Resolver
 
 _WILDCARD = re.compile(r"[*?[]")
+_REGULAR = Entry(stat.S_IFREG)
 
 
 class FileView:
@@ -65,7 +67,7 @@ class FileView:
 
     def is_file(self, path: str) -> bool:
         """Tells whether a path leads to a regular file."""
-        found = self.find(path)
+        found = self._listed_source(path) or self.find(path)
         return found is not None and found.is_regular
 
     def is_executable(self, path: str) -> bool:
@@ -166,7 +168,7 @@ class FileView:
 
     def read_once(self, path: str, limit: int) -> bytes:
         """Reads the start of a file that will not be read again, and keeps no descriptor for it."""
-        found = self.stat(path)
+        found = self._listed_source(path) or self.stat(path)
         try:
             return self.disk.read(found.real_path, found.entry, 0, limit)
         finally:
@@ -202,6 +204,14 @@ class FileView:
             if len(text) <= self._text_room:
                 self._texts[key], self._text_room = text, self._text_room - len(text)
         return text
+
+    def _listed_source(self, path: str) -> File | None:
+        """Gives a Python file that its folder's listing vouches for, with no size or identity."""
+        folder, _, name = path.rpartition("/")
+        parent = self.find(folder) if name.endswith(".py") and not self.changes else None
+        if parent and self.disk.lists_source(parent.real_path, name):
+            return File(f"{parent.real_path}/{name}", _REGULAR)
+        return None
 
     def _matching(self, folder: str, part: str) -> list[str]:
         """Lists the matches in reverse order, since the caller takes them from a stack."""

@@ -40,6 +40,7 @@ class LinkMap:
         self.faults: list[Fault] = []
         self._at_first_failure: dict[LoadedObject, set[str]] | None = None
         self._attempts = 0
+        self._is_reordered = False
         self._expanded: set[LoadedObject] = set()
         self._by_name: dict[str, LoadedObject] = {}
         self._by_name_or_soname: dict[str, LoadedObject] = {}
@@ -109,14 +110,16 @@ class LinkMap:
                     # A filtee goes in front of its filter, and is expanded next.
                     order = _moved_before(order, found, current)
                     self.set_order(_moved_before(self.objects, found, current))
+                    self._is_reordered = True
                 listed.add(found)
         return order
 
     def _dependency_lookups(self, requester: LoadedObject) -> Iterator[Lookup]:
         if requester in self._expanded:
-            # The loader asks again on every walk. Filters reorder it, so answers can change.
+            # The loader asks again on every walk. Once a filter has reordered the list, another
+            # object may answer.
             for old in requester.lookups:
-                again = old.found or old.kind == "auxiliary"
+                again = self._is_reordered if old.found else old.kind == "auxiliary"
                 lookup = self._reuse(requester, old.name, old.kind) if again else old
                 yield lookup or self.request(requester, old.name, old.kind)
             return

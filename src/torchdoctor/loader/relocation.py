@@ -69,7 +69,7 @@ class Relocator:
         copies = [symbols[number] for number in copied]
         self.checked += sum(len(imports.names) for imports in symbols.imports) + len(copies)
         reported = {True: 0, False: 0}  # fatal faults and lazy ones are counted apart
-        doubtful = _doubtful_references(requester, visible, self._build)
+        doubtful = _doubtful_references(requester, visible, self._build, self._is_lost)
         while (batch := list(islice(doubtful, limits.UNBOUND_SYMBOLS))) or copies:
             for fault in self._faults(requester, self._failures(requester, batch, copies), lazy):
                 reported[fault.fatal] += 1
@@ -81,6 +81,10 @@ class Relocator:
         """A lazy reference is looked up at its first call, in scopes that may have grown."""
         (resolution,) = resolve_symbols([fault.symbol], lookup_scope(fault.requester), self._build)
         return resolution.provider is None
+
+    def _is_lost(self, version: SymbolVersion) -> bool:
+        """A version is lost with a library that did not load, which is a fault of its own."""
+        return bool(version.file and self._named(version.file) is None)
 
     def _failures(
         self, requester: LoadedObject, references: list[Symbol], copies: list[Symbol]
@@ -106,8 +110,8 @@ class Relocator:
                 continue
             version = reference.version
             provider = self._named(version.file) if version and version.file else None
-            if provider is None and version and version.file:
-                continue  # the symbol is from a library that did not load
+            if version and self._is_lost(version):
+                continue
             if provider is None and has_gap:
                 self.undecided += 1
                 continue
@@ -125,7 +129,10 @@ def _is_failure(resolution: Resolution) -> bool:
 
 
 def _doubtful_references(
-    requester: LoadedObject, visible: VisibleObjects, build: LoaderBuild
+    requester: LoadedObject,
+    visible: VisibleObjects,
+    build: LoaderBuild,
+    is_lost: Callable[[SymbolVersion], bool],
 ) -> Iterator[Symbol]:
     """The references that are certain to bind are set aside in bulk, and the rest are yielded.
 
@@ -134,6 +141,8 @@ def _doubtful_references(
     """
     symbols = requester.elf.symbols
     for group, (version, are_weak, numbers, names) in enumerate(symbols.imports):
+        if version and is_lost(version):
+            continue
         if version:
             left = _lacking_version(set(names), version, visible, build)
         elif are_weak:  # a weak reference can fail only through its version

@@ -23,6 +23,7 @@ class Records:
         self._packages = packages
         self._sites = sorted({f"{each.site}/" for each in packages.all}, key=len, reverse=True)
         self._owners: dict[tuple[str, str], list[Distribution]] = {}
+        self._owner_of_file: dict[str, Distribution | None] = {}
         self._modules: dict[Distribution, dict[str, str]] = {}
         self._sources: dict[Distribution, list[str]] = {}
         self._pins: dict[Distribution, dict[str, UnmetPin]] = {}
@@ -62,11 +63,14 @@ class Records:
 
     def owner(self, path: str) -> Distribution | None:
         """Finds the distribution whose RECORD lists a module's file."""
-        site, below = self._split(path)
-        stem, owners = below.partition(".")[0], self._owners_of(site, below)
-        return next(
-            (each for each in owners if not owners[1:] or stem in self.modules_of(each)), None
-        )
+        if path not in self._owner_of_file:
+            site, below = self._split(path)
+            owners = self._owners_of(site, below)
+            if len(owners) > 1:
+                stem = below.partition(".")[0]
+                owners = [each for each in owners if stem in self.modules_of(each)]
+            self._owner_of_file[path] = owners[0] if owners else None
+        return self._owner_of_file[path]
 
     def module_in(self, folder: str, name: str) -> str | None:
         """Gives the file that a RECORD lists for a module or package of this name in a folder."""
@@ -88,7 +92,7 @@ class Records:
 
     def unmet_pin(self, importer: str, imported: str) -> UnmetPin | None:
         """Finds what the owner of one file asks of the owner of another, and does not get."""
-        holder = self.owner(importer) if self._split(imported)[0] else None
+        holder = self.owner(importer)
         pins = self._unmet_pins(holder) if holder else None
         needed = self.owner(imported) if pins else None
         return pins.get(needed.name) if pins and needed else None
@@ -115,8 +119,10 @@ class Records:
         return self._pins[holder]
 
     def _split(self, path: str) -> tuple[str, str]:
-        site = next((site for site in self._sites if path.startswith(site)), "")
-        return site, path[len(site) :] if site else ""
+        for site in self._sites:
+            if path.startswith(site):
+                return site, path[len(site) :]
+        return "", ""
 
     def _owners_of(self, site: str, below: str) -> list[Distribution]:
         """Finds the owners of a top-level name. A namesake spares the reading of every RECORD."""
@@ -133,7 +139,7 @@ class Records:
         found: dict[tuple[str, str], list[Distribution]] = {}
         for each in self._packages.all:
             tops = (self._view.text(f"{each.folder}/top_level.txt") or "").split()
-            for top in tops or dict.fromkeys(re.findall(r"(?m)^(\w+)[/.]", each.record)):
+            for top in tops or dict.fromkeys(re.findall(r"\n(\w+)[/.]", f"\n{each.record}")):
                 found.setdefault((f"{each.site}/", top), []).append(each)
         return found
 

@@ -12,6 +12,8 @@ from torchdoctor.fs.view import FileView
 
 _HEADER_BYTES = 1 << 17
 _FIRST_CELL = re.compile(r'"((?:[^"]|"")*)",|([^,]*),')
+_SEPARATORS = re.compile(r"[-_.]+")
+_PAST_A_NAME = re.compile(r"[^\w.-]")
 
 _LIBRARY_FOLDERS = ("nvidia/*/lib", "cusparselt/lib", "torch/lib", "../..")
 
@@ -40,7 +42,14 @@ class Distribution:
 
     def requires(self, name: str) -> list[str]:
         """Lists its requirements on the package of this canonical name."""
-        return [text for text in self.requirements if requirement_name(text) == name]
+        return self._requirements_by_name.get(name, [])
+
+    @cached_property
+    def _requirements_by_name(self) -> dict[str, list[str]]:
+        by_name: dict[str, list[str]] = {}
+        for text in self.requirements:
+            by_name.setdefault(requirement_name(text), []).append(text)
+        return by_name
 
     @property
     def record(self) -> str:
@@ -122,7 +131,7 @@ class Distribution:
 
 def canonical(name: str) -> str:
     """Normalises a package's name, so that case and separators make no difference."""
-    return re.sub(r"[-_.]+", "-", name).lower()
+    return _SEPARATORS.sub("-", name).lower()
 
 
 def distributions(view: FileView, folders: Iterable[str]) -> list[Distribution]:
@@ -189,4 +198,4 @@ def _first_cells(rows: Iterable[str]) -> Iterator[re.Match[str]]:
 
 def requirement_name(text: str) -> str:
     """Gives the canonical name that a requirement starts with."""
-    return canonical(re.split(r"[^\w.-]", text.strip(), maxsplit=1)[0])
+    return canonical(_PAST_A_NAME.split(text.strip(), maxsplit=1)[0])

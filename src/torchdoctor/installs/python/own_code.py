@@ -11,17 +11,19 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from torchdoctor.core import limits, memory
 from torchdoctor.fs.view import FileView
 
 _LOADERS = frozenset({"load_library", "CDLL", "PyDLL", "LoadLibrary", "dlopen"})
 _LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.S)
+_CLASS = re.compile(r"\nclass .*?(?=\n[^\s#)]|\Z)", re.S)
 _STATEMENT = re.compile(
     r"\n(?:(?P<block>(?:def|class|async|if|try|with|for|while)\b.{0,200})|(?P<indent>[ \t]{0,16})"
     r"(?:from +(?P<base>[\w.]{1,200}) +)?import +(?P<names>\([^)]{0,8000}\)|.{0,1000}))"
 )
+_COMMENT, _PAST_THE_NAME = re.compile("#.*"), re.compile(r"[^\w.].*", re.S)
 _NOT_RUN = re.compile(r"def|class|async|.*(TYPE_CHECKING|__main__)")
 _ON_LINUX = re.compile(r"""[\w.]+(\(\))?(\.startswith\(| == )'([Ll]inux|posix)'\)?""")
 
@@ -118,9 +120,11 @@ class OwnCode:
                 continue
             base = match["base"] or ""
             dots = len(base) - len(base.lstrip("."))
+            if not dots and top not in match[0]:
+                continue
             start = os.path.normpath(here + "/.." * (dots - 1)) if dots else site
-            for item in re.sub("#.*", "", match["names"]).strip("()").split(","):
-                name = re.sub(r"(?s)[^\w.].*", "", item.strip())
+            for item in _COMMENT.sub("", match["names"]).strip("()").split(","):
+                name = _PAST_THE_NAME.sub("", item.strip())
                 parts = [part for part in f"{base}.{name}".split(".") if part]
                 module = start
                 for part in parts[: limits.OWN_CODE_DEPTH] if dots or parts[:1] == [top] else ():
@@ -130,7 +134,9 @@ class OwnCode:
 
     def _scopes_with(self, is_in: Callable[[str], object]) -> Iterator[_Scope]:
         for module in self._modules:
-            if is_in(self._texts.get(module, "")):
+            text = self._texts.get(module, "")
+            # Classes and docstrings belong to no scope, so a mention in them is worth no parse.
+            if is_in(text) and is_in(_CLASS.sub("", _LONG_STRING.sub("", text))):
                 yield from self._scopes(module).values()
 
     def _scopes(self, module: str) -> dict[str, _Scope]:
@@ -179,6 +185,7 @@ class OwnCode:
         return [m for m, text in self._texts.items() if any(f"{n}(" in text for n in _LOADERS)]
 
 
+@lru_cache(maxsize=16)  # A gated job asks of a package twice: as an import, and as an extension.
 def _parse(module: str, text: str) -> dict[str, _Scope]:
     """Gives a module's scopes by name. It has none if it is too large or is not understood."""
     if len(text) > limits.OWN_CODE_PARSE_BYTES:

@@ -75,9 +75,9 @@ class Failures:
             return replace(lost, error=ImportError) if next(missing, "*") != "*" else None
         if module.kind != "source" or f"/{name.partition('.')[0]}/" in importer:
             return None
-        if self._sources.is_standard(module.path) or not self._records.unmet_pin(
-            importer, module.path
-        ):
+        if self._sources.is_standard(module.path):
+            return None
+        if not self._records.unmet_pin(importer, module.path):
             return None
         text = self._sources.text(module.path)
         for wanted in [] if re.search(_MAKES_NAMES, text) else names:

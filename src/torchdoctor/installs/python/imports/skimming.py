@@ -7,20 +7,24 @@ of parsing the whole.
 
 import codecs
 import re
+from functools import lru_cache
 
 from torchdoctor.core import limits
 from torchdoctor.installs.python.imports.conditions import Setting
 from torchdoctor.installs.python.imports.parsing import Reader, Unreadable, parse
 from torchdoctor.installs.python.imports.statements import Block, Import, Statement
 
-_START = re.compile(rb"\n(?:import[ \t]|from[ \t.]|(try:|if[ (]|with[ (]))")
-_BLOCK_END = re.compile(rb"\n(?![\s#)\]}]|(?:else|elif|except|finally)\b)")
-# Without one of these in its test, or a further clause, an `if` is not known to import anything.
-_MAY_HOLD = (b"version_info", b"linux", b"Linux", b"posix", b"!=", b"not ")
-_PLAIN = re.compile(
-    rb"(?:from +([\w.]+) +)?import"
-    rb"(?: +(?! )([\w., *]+)| *\(([\w\s,]*(?:#[^\n]*\n[\w\s,]*)*)\) *)(?=\r?\n|#|\Z)"
+_PLAIN = (
+    rb"(?:from +[\w.]+ +)?import"
+    rb"(?: +(?! )[\w., *]+| *\([\w\s,]*(?:#[^\n]*\n[\w\s,]*)*\) *)(?=\r?\n|#|\Z)"
 )
+_START = re.compile(
+    rb"\n(?=[iftw])(?:(?P<plain>%s)|import[ \t]|from[ \t.]|(?P<block>try:|if[ (]|with[ (]))"
+    % _PLAIN
+)
+_BLOCK_END = re.compile(rb"\n(?![\s#)\]}]|(?:else|elif|except|finally)\b)")
+# An `if` is known to import only with one of these in its test, or an import in a later clause.
+_MAY_HOLD = (b"version_info", b"linux", b"Linux", b"posix", b"!=", b"not ")
 _LOGICAL_LINE = re.compile(rb"(?:[^\n\\(]|\\\r?\n|\([^)]*\))*")
 _COMMENT = re.compile(rb"#[^\n]*")
 
@@ -42,19 +46,20 @@ def skim(source: bytes, setting: Setting) -> Block:
     found: list[Statement] = []
     known = position = 0  # The text up to `known` is accounted for, and no string is open there.
     lines, counted = 0, 1
-    end = text.rfind(b"import") + len(b"import ")  # Most of a module comes after its last import.
+    # Most of a module comes after its last import.
+    end = text.find(b"\n\n", text.rfind(b"import")) % (len(text) + 1)
     while (start := _START.search(text, position, end)) and len(found) < limits.LIST_ENTRIES:
-        at = start.start() + 1
-        if start[1] and not _may_import(text, at, position := _next_statement(text, at)):
+        (before, position), (plain, is_block) = start.span(), start.groups()
+        at = before + 1
+        if is_block and not _may_import(text, at, position := _next_statement(text, at)):
             continue
-        known = position = _past_strings(text, known, at)
-        if known > at:
-            continue
-        if plain := None if start[1] else _PLAIN.match(text, at):
-            found += _imports(*plain.groups())
-            known = position = plain.end()
+        if known < before and (known := _past_strings(text, known, at)) > at:
+            position = known
+        elif plain:
+            found += _imports(plain)
+            known = position
         else:
-            known = position = _block_end(text, at) if start[1] else _line_end(text, at)
+            known = position = _block_end(text, at) if is_block else _line_end(text, at)
             lines, counted = lines + text.count(b"\n", counted, at), at
             found += _parsed(text[at:position], setting._replace(lines_before=lines))
     return tuple(found)
@@ -68,10 +73,11 @@ def _next_statement(text: bytes, at: int) -> int:
 def _may_import(text: bytes, at: int, end: int) -> bool:
     if text.find(b"import ", at, end) < 0:
         return False
-    if not text.startswith(b"if", at) or text.find(b"\nel", at, end) >= 0:
+    if not text.startswith(b"if", at):
         return True
-    test = text[at:end].partition(b":\n")[0]
-    return any(word in test for word in _MAY_HOLD)
+    block = text[at:end]
+    test, later_clauses = block.partition(b":\n")[0], block.partition(b"\nel")[2]
+    return b"import " in later_clauses or any(word in test for word in _MAY_HOLD)
 
 
 def _past_strings(text: bytes, known: int, target: int) -> int:
@@ -101,16 +107,21 @@ def _line_end(text: bytes, at: int) -> int:
     return max(line.end(), _past_strings(text, at, line.end()))
 
 
-def _imports(module: bytes | None, listed: bytes | None, bracketed: bytes | None) -> list[Import]:
-    text = listed or _COMMENT.sub(b"", bracketed or b"")
-    if b"as" not in text and module:
-        names = tuple(text.decode().replace(",", " ").split())
-        return [Import(module.decode(), names, names)]
-    items = [words for item in text.decode().split(",") if (words := item.split())]
-    if module:
-        names = tuple([words[0] for words in items])
-        return [Import(module.decode(), names, tuple([words[-1] for words in items]))]
-    return [Import(words[0], (), (words[-1].partition(".")[0],)) for words in items]
+@lru_cache(maxsize=1 << 12)  # Half of all statements have stood in an earlier module.
+def _imports(plain: bytes) -> list[Import]:
+    text = (_COMMENT.sub(b"", plain) if b"#" in plain else plain).replace(b"(", b" ").rstrip(b") ")
+    if text.startswith(b"import"):
+        return [Import(w[0], (), (w[-1].partition(".")[0],)) for w in _items(text[6:].decode())]
+    _, module, _, listed = f"{text.decode()} ,".split(maxsplit=3)
+    if "as" not in (names := tuple(listed.replace(",", " ").split())):
+        return [Import(module, names, names)]
+    items = _items(listed)
+    return [Import(module, tuple([w[0] for w in items]), tuple([w[-1] for w in items]))]
+
+
+def _items(listed: str) -> list[list[str]]:
+    """Splits a list such as `a as b, c` into the words of each item."""
+    return [words for item in listed.split(",") if (words := item.split())]
 
 
 def _parsed(text: bytes, setting: Setting) -> Block:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from torchdoctor.core import limits, memory
@@ -86,6 +87,7 @@ class Walk:
         self._finder = finder
         self._sources = sources
         self._failures = failures
+        self._lost = cache(failures.of_listed)
         self._modules: dict[str, Module | None] = {}
         self._weights: dict[str, list[tuple[int, bool]]] = {}
         self._failed: dict[str, FailedImport] = {}
@@ -278,7 +280,7 @@ class Walk:
             if self._found(name, module):
                 if name in self._weights or not self._defines(package, module, last):
                     self._load(name, place, guard)
-            elif lost := self._failures.of_listed(name, module):
+            elif lost := self._lost(name, module):
                 self._fail(None if self._defines(package, module, last) else lost, guard)
 
     def _defines(self, package: str, module: Module, name: str) -> bool:
