@@ -1,1 +1,1 @@
-"""What builds the zipapp and the generated pages of the manual."""
+"""These make the zipapp, the table of builds and the manual's generated pages and scores."""

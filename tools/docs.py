@@ -4,16 +4,18 @@ import inspect
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import get_args
 
 from tools import rule_pages
 from torchdoctor.cli.declarations import COMMAND_NAMES, Argument, Command, Option, Parameter
-from torchdoctor.cli.options import Modelling
 
 _DOCS = Path(__file__).parents[1] / "docs"
-_SHARED = inspect.signature(get_args(Modelling)[1].build).parameters
-_SHARED_TITLE = "Options for modelling a process"
-_SHARED_LINK = f"[{_SHARED_TITLE.lower()}](#{_SHARED_TITLE.lower().replace(' ', '-')})"
+# Each group is listed once, under its title. A command that has only part of one lists that part.
+_MODELLING = [p for p in Command("tree").parameters if p in Command("preflight").parameters]
+_TARGET = [p for p in Command("tree").parameters if p in Command("why").parameters]
+_GROUPS = {
+    "Arguments that name what to check": [p for p in _TARGET if p not in _MODELLING],
+    "Options for modelling a process": _MODELLING,
+}
 _MORE = {
     "scan": "discovery",
     "tree": "inspecting",
@@ -33,8 +35,9 @@ _OPENING = """\
 
 <!-- Made by `make docs` from the commands' help and tools/docs.py. Change the text there. -->
 
-Each command prints the same with `--help`. `torchdoctor --version` prints the release.
-[Exit statuses](#exit-statuses) and [output](#output) are at the end of this page.
+Each command prints its part with `--help`. `torchdoctor --version` prints the release.
+[Exit statuses](#exit-statuses) and [output](#output) are at the end of this page, and
+[inspecting](inspecting.md#what-if) has examples of the options that commands share.
 """
 _CLOSING = """\
 ## Exit statuses
@@ -42,6 +45,7 @@ _CLOSING = """\
 | Command | 0 | 1 |
 |---|---|---|
 | `scan` | No errors | Errors; with `--strict`, warnings too |
+| `scan` of [wheels](wheels.md) | Each package has a wheel that passes | Some package has none |
 | `fix` | No errors are left, or would be under `--dry-run` | Some are |
 | `preflight` | Passed, or [not checked](preflight.md#outcomes) | Failed |
 | `audit` | No install has an error | One has |
@@ -83,8 +87,8 @@ def _commands_page() -> Iterator[str]:
         yield f"| [`{name}`](#{name}) | {summary} | {_link_to_more(name)} |"
     for command in commands:
         yield from _section(command)
-    yield from ["", f"## {_SHARED_TITLE}", "", "[Inspecting](inspecting.md#what-if) has examples."]
-    yield from _table(p for p in Command("scan").parameters if p.name in _SHARED)
+    for title, group in _GROUPS.items():
+        yield from ["", f"## {title}", *_table(group)]
     yield from ["", _CLOSING]
 
 
@@ -104,9 +108,14 @@ def _section(command: Command) -> Iterator[str]:
     if not command.parameters:
         yield from ["", f"See {_link_to_more(command.name)}."]
         return
-    yield from _table(p for p in command.parameters if p.name not in _SHARED)
-    if any(parameter.name in _SHARED for parameter in command.parameters):
-        yield from ["", f"It also takes the {_SHARED_LINK}."]
+    own, links = command.parameters, []
+    for title, group in _GROUPS.items():
+        if all(parameter in own for parameter in group):
+            own = [parameter for parameter in own if parameter not in group]
+            links.append(f"[{title.lower()}](#{title.lower().replace(' ', '-')})")
+    yield from _table(own)
+    if links:
+        yield from ["", "It also takes the " + " and the\n".join(links) + "."]
 
 
 def _link_to_more(name: str) -> str:

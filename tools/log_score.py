@@ -22,7 +22,8 @@ class Sample(NamedTuple):
 
 
 def samples(part: str) -> list[Sample]:
-    records = re.findall(r"(?ms)^== (\S+) ([^\n]+)\n(.*?)(?=^== |\Z)", _text(part))
+    reports = (FOLDER / f"{part}.txt").read_text(encoding="utf-8")
+    records = re.findall(r"(?ms)^== (\S+) ([^\n]+)\n(.*?)(?=^== |\Z)", reports)
     return [Sample(address, tuple(labels.split()), text) for address, labels, text in records]
 
 
@@ -37,10 +38,6 @@ def grade(sample: Sample, given: str) -> Literal["right", "wrong", "unknown"]:
     if given in sample.labels:
         return "right"
     return "unknown" if given == _NO_CAUSE else "wrong"
-
-
-def _text(part: str) -> str:
-    return (FOLDER / f"{part}.txt").read_text(encoding="utf-8")
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchdoctor.core.codec import Json
@@ -22,7 +22,7 @@ its own: see [rule files](sites.md#rule-files).
 
 | Severity | In `scan` |
 |---|---|
-| error | The load of torch, or of an extension, will fail |
+| error | torch, an extension or a job's [certain import](jobs.md#certainty) will not load |
 | warning | It loads, and may misbehave or fail later |
 | note | Worth knowing |
 
@@ -37,16 +37,15 @@ _NOT_RUN = "<!-- not run: it needs an install with this fault -->\n"
 def generated() -> dict[Path, str]:
     shipped = Rules()
     rules = rules_json(shipped, shipped.names)["rules"]
-    checked = [rule for rule in rules if not rule["log_only"]]
-    parts = [_OPENING, _table(checked, False), _PREFLIGHT, _table(checked, True)]
-    parts += [_LOG_ONLY, _table([rule for rule in rules if rule["log_only"]], False)]
+    parts = [_OPENING, _table(r for r in rules if not (r["preflight_only"] or r["log_only"]))]
+    parts += [_PREFLIGHT, _table(rule for rule in rules if rule["preflight_only"])]
+    parts += [_LOG_ONLY, _table(rule for rule in rules if rule["log_only"])]
     parts += map(_section, rules)
     return {_PAGE: "\n".join(parts)}
 
 
-def _table(rules: list[Json], preflight_only: bool) -> str:
-    listed = (rule for rule in rules if rule["preflight_only"] == preflight_only)
-    rows = (f"| [`{rule['rule']}`](#{rule['rule']}) | {rule['summary']} |\n" for rule in listed)
+def _table(rules: Iterable[Json]) -> str:
+    rows = (f"| [`{rule['rule']}`](#{rule['rule']}) | {rule['summary']} |\n" for rule in rules)
     return "| Rule | Means |\n|---|---|\n" + "".join(rows)
 
 

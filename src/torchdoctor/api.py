@@ -1,7 +1,7 @@
 """The Python API, which also carries out the commands of the same names.
 
-A function imports what only it needs, since start-up is a third of a scan. None of them holds
-a descriptor once it has returned or raised.
+A function imports what only it needs, since start-up is much of a scan's time. None of them
+holds a descriptor once it has returned or raised.
 """
 
 import os
@@ -66,6 +66,8 @@ def fix(
     from torchdoctor.repair import requested, run
 
     options = options or Options()
+    if options.node is not None:
+        raise TorchDoctorError("fix repairs for this machine, so it takes no saved node")
     world = make_world(options)
     for path in texts(paths):
         refuse_wheel(world, path, "fix")
@@ -77,8 +79,6 @@ def fix(
         clear_stack=clear_execstack,
         force=force,
     )
-    if options.node is not None:
-        raise TorchDoctorError("only scan and preflight take a saved node, and fix does not")
 
     def look() -> Selection:
         return select_installs(make_world(options), paths, options, "fix")

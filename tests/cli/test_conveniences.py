@@ -22,6 +22,12 @@ def test_the_version_by_either_way_of_starting():
     assert execute(sys.executable, "-m", "torchdoctor", "scan", "/absent").returncode == 2
 
 
+def test_the_list_of_commands_cuts_no_summary_short():
+    listed = doctor("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert [line.split()[0] for line in listed] == list(COMMAND_NAMES)
+    assert not [line for line in listed if line.endswith("...")]
+
+
 @pytest.mark.parametrize("name", COMMAND_NAMES)
 def test_help_fits_a_terminal_and_has_an_example_that_parses(name):
     text = on_terminal([TORCHDOCTOR, name, "--help"], {"NO_COLOR": "1"})

@@ -66,7 +66,7 @@ def test_every_command_works(installed, shell, build):
         ("why cudart", 1, "tried"),
         ("explain", 0, "missing-library"),
         ("explain missing-library", 0, "search path"),
-        ("explain --log ../job.log", None, "Lantern is not loaded"),
+        ("explain --log ../job.log", 1, "Lantern is not loaded"),
         (f"fix && R {lantern}", 0, "\nloaded"),
         ("undo", 0, ""),
         (f"fix --add-path $CUDA_LIB && R {lantern}", 0, "\nloaded"),
@@ -84,7 +84,7 @@ def test_every_command_works(installed, shell, build):
     assert {line.split()[0] for line, _, _ in steps} == set(COMMAND_NAMES)
     for line, status, shown in steps:
         result = shell.run("sh", "-c", f"torchdoctor {line}")
-        assert result.returncode in ([0, 1] if status is None else [status]), (line, result.stderr)
+        assert result.returncode == status, (line, result.stderr)
         assert shown in result.stdout, line
     assert "\x1b[" in on_terminal(["torchdoctor", "tree"], shell.env)
     assert completed("torchdoctor pre\t--min-\t", shell.env).endswith("preflight --min-capability")

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 from torchdoctor.cli.declarations import Argument, Option, Unparsed
 from torchdoctor.cli.options import (
     DEFAULT_SECONDS,
+    AsTask,
     FormatOption,
     Modelling,
     ModellingAJob,
@@ -204,7 +205,7 @@ def preflight(
     timeout: Timeout = DEFAULT_SECONDS,
     save: Annotated[str | None, Option("--save", "Also write a JSON report there.", "FILE")] = None,
     report_format: FormatOption = "text",
-    as_task: Annotated[bool, Option("--as-task", "Answer for one node.", is_hidden=True)] = False,
+    as_task: AsTask = False,
 ) -> int:
     """Check torch, GPUs, driver and CPU, then become COMMAND.
 
@@ -224,8 +225,16 @@ def preflight(
     if all_nodes and node is not None:
         raise TorchDoctorError("--all-nodes checks a job's own nodes, so it cannot go with --node")
     options = replace(options, node=node)
-    demand = Demand(gpus, devices, min_capability)
-    job = Job(command, demand, tuple(require), probe, timeout, as_task, True, standard_input())
+    job = Job(
+        command,
+        Demand(gpus, devices, min_capability),
+        tuple(require),
+        probe,
+        timeout,
+        is_one_of_many=as_task,
+        is_from_shell=True,
+        input=standard_input(),
+    )
     check_usage(options, job)
     gate = Gate(tuple(paths), options, job, tuple(words), all_nodes, warn_only, report_format, save)
     return gate.answer_as_task() if as_task else gate.run()
@@ -237,7 +246,7 @@ def trace(
         str | None, Option("--save", "Write a JSON report there, whatever the outcome.", "FILE")
     ] = None,
 ) -> int:
-    """Run COMMAND, and explain its failure from what it really loaded.
+    """Run COMMAND, and explain its failure from what it loaded.
 
     The job's input, output, signals and exit status are its own. The report goes to stderr.
 
@@ -275,7 +284,7 @@ def audit(
     report_format: Annotated[
         Literal["text", "json", "csv"], Option("--format", "How to print it.")
     ] = "text",
-    as_task: Annotated[bool, Option("--as-task", "Answer for one node.", is_hidden=True)] = False,
+    as_task: AsTask = False,
 ) -> int:
     """Find every torch below some folders, and say whose will break.
 

@@ -88,13 +88,13 @@ def _process_settings() -> Iterator[None]:
 
 
 def _spare_the_last_collection() -> None:
-    """Python would free a scan's objects one by one as it exits."""
+    """Keeps Python from freeing a scan's objects one by one as it exits."""
     if "lief" not in sys.modules:  # LIEF's bindings report whatever is not freed as a leak.
         gc.freeze()
 
 
 def _let_the_job_run(words: Sequence[str], reason: str) -> None:
-    """Lets a job run unchecked. It comes back for a command that starts none, or for --strict."""
+    """Lets a job run unchecked. It returns if the command starts no job, or has --strict."""
     if words[:1] not in (["preflight"], ["trace"]):
         return
     own, command = split_command(words[1:])

@@ -40,6 +40,8 @@ RuleFolders = Annotated[
 NodeFile = Annotated[
     str | None, Option("--node", "Check for the node that this file describes.", "FILE")
 ]
+# --all-nodes starts the same command on each node, with this option.
+AsTask = Annotated[bool, Option("--as-task", "Answer for one node.", is_hidden=True)]
 
 
 def _seconds(text: str) -> float:
@@ -145,9 +147,7 @@ def _process_id(text: str) -> int:
 def _with_job(
     imports: Annotated[
         Sequence[str],
-        Option(
-            "--import", "As if a script imported this module or R package; repeatable.", "MODULE"
-        ),
+        Option("--import", "As if a script imported this module or R package.", "MODULE"),
     ] = (),
     module: Annotated[str | None, Option("-m", "The job is `python -m MODULE`.", "MODULE")] = None,
     code: Annotated[str | None, Option("-c", "The job is `python -c CODE`.", "CODE")] = None,
@@ -167,7 +167,8 @@ ModellingAJob = Annotated[Options, SharedOptions(_with_job)]
 def in_session(options: Options, paths: Sequence[str]) -> Options:
     """Makes a command that names no target mean the R or Jupyter session that started it.
 
-    One that does is checked for a new process, which starts as that session did.
+    A named target is checked for a new process, with the loader's variables that the session
+    started with.
     """
     elsewhere = (options.pid, options.env_from, options.sysroot, options.node)
     if any(value is not None for value in elsewhere):
@@ -177,7 +178,8 @@ def in_session(options: Options, paths: Sequence[str]) -> Options:
     pid = surrounding_session()
     if pid is None or not (paths or job_options(options) or options.host is not None):
         return replace(options, pid=pid)
-    first = {n: v for n, v in first_loader_variables(pid).items() if n not in options.unset}
+    first = first_loader_variables(pid)
+    first = {name: value for name, value in first.items() if name not in options.unset}
     env = {name: value for name, value in first.items() if value is not None}
     unset = (*options.unset, *(name for name in first if name not in env))
     return replace(options, env={**env, **options.env}, unset=unset)

@@ -68,7 +68,7 @@ def _forgotten_separator(command: Command, words: Sequence[str]) -> str:
     separator = command.unparsed and command.unparsed.start
     programs = (word for word in words if shutil.which(word))
     if separator and separator not in words and (program := next(programs, None)):
-        return f"\nTo run {printable(program)} after the checks, put {separator} before it."
+        return f"\nTo run {printable(program)}, put {separator} before it."
     return ""
 
 

@@ -38,7 +38,7 @@ class _Output(io.TextIOWrapper):
 
 
 class _Closed(io.RawIOBase):
-    """It has no descriptor, so one that the caller closed stays closed for a job."""
+    """Stands for a closed stdout. It has no descriptor, so stdout stays closed for a job."""
 
     def writable(self) -> bool:
         return True
