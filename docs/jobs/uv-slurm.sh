@@ -1,6 +1,6 @@
 #!/bin/bash
 # PyTorch training in bf16 with uv, one task per GPU, on any Slurm cluster. Run `uv sync` on the
-# login node, with torchdoctor among the project's dependencies. Then, from the project's folder:
+# login node, and have torchdoctor on PATH. Then, from the project's folder:
 #   sbatch uv-slurm.sh
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=2

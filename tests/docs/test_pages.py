@@ -30,6 +30,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+@each_page
+def test_the_source_files_that_it_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]*\.(?:py|sh|c))`", page.read_text())
+    bases = (ROOT, ROOT / "src/torchdoctor")
+    assert [name for name in named if not any((base / name).exists() for base in bases)] == []
+
+
 def test_the_readme_lists_every_page():
     listed = {ROOT / link.partition("#")[0] for link in links(ROOT / "README.md")}
     assert set(PAGES[1:]) - listed == set()
