@@ -3,19 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from torchdoctor.core.actions import Action, Drop, InTurn
 from torchdoctor.core.findings import Remedy
 from torchdoctor.core.text import listing
 from torchdoctor.core.versions import dotted, numbers
 from torchdoctor.installs.model import Simulation
-from torchdoctor.installs.python.other_builds import OtherBuilds
 from torchdoctor.packages.conda import CondaEnvironment
 from torchdoctor.packages.environment import UnmetPin
 from torchdoctor.packages.indexes import index_of
 from torchdoctor.packages.moves import from_source
-from torchdoctor.packages.releases import Build, Wanted, allows, cuda_of, flavour_of
+from torchdoctor.packages.releases import (
+    Build,
+    Present,
+    Wanted,
+    allows,
+    cuda_of,
+    flavour_of,
+    release_of,
+)
 from torchdoctor.packages.wheels import Distribution
+
+if TYPE_CHECKING:
+    from torchdoctor.installs.python.other_builds import OtherBuilds
 
 
 class MatchingBuilds:
@@ -26,8 +37,6 @@ class MatchingBuilds:
         self._simulation = simulation
         self._packages = simulation.packages
         self._installers = simulation.installers
-        self._builds = OtherBuilds(simulation)
-        self._present = self._builds.present
         self._torch = self._packages.named("torch")
 
     def for_mismatch(self, name: str, pin: UnmetPin | None, cuda: str | None) -> list[Remedy]:
@@ -56,7 +65,7 @@ class MatchingBuilds:
     ) -> list[Remedy]:
         """Advises on a package that ships builds for these releases of torch, CUDA or ROCm."""
         package = self._packages.named(name)
-        own = self._present.release if axis == "torch" else numbers(self._own_release(axis))
+        own = release_of(self._own_release(axis))
         is_ahead = bool(own) and own < numbers(releases[0])
         others = [self._later_release(package, is_ahead)] if package else []
         if axis == "ROCm" or not is_needed:
@@ -68,6 +77,17 @@ class MatchingBuilds:
         known = [numbers(release) for release in releases]
         wanted = self._like_this_one(lambda b: any(b.release[: len(k)] == k for k in known))
         return [*self._other_torch(wanted), *others]
+
+    @cached_property
+    def _builds(self) -> "OtherBuilds":
+        """The table of builds is slow to read, and a note on a healthy job does without it."""
+        from torchdoctor.installs.python.other_builds import OtherBuilds
+
+        return OtherBuilds(self._simulation)
+
+    @property
+    def _present(self) -> Present:
+        return self._builds.present
 
     @cached_property
     def _this_torch(self) -> str:
@@ -90,6 +110,8 @@ class MatchingBuilds:
 
     def _own_release(self, axis: str) -> str:
         install = self._simulation.install
+        if axis == "torch":
+            return install.version or (self._torch.version if self._torch else "")
         return (install.cuda if axis == "CUDA" else install.rocm) or ""
 
     def _companion(self, package: Distribution) -> Iterator[Remedy]:

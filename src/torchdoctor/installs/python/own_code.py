@@ -17,7 +17,9 @@ from torchdoctor.core import limits, memory
 from torchdoctor.fs.view import FileView
 
 _LOADERS = frozenset({"load_library", "CDLL", "PyDLL", "LoadLibrary", "dlopen"})
-_LONG_STRING = re.compile(r'""".*?"""|\'\'\'.*?\'\'\'', re.S)
+_LONG_STRING = re.compile(
+    r'"""[^"]*(?:"(?!"")[^"]*){0,500}"""|' r"'''[^']*(?:'(?!'')[^']*){0,500}'''"
+)
 _CLASS = re.compile(r"\nclass .*?(?=\n[^\s#)]|\Z)", re.S)
 _STATEMENT = re.compile(
     r"\n(?:(?P<block>(?:def|class|async|if|try|with|for|while)\b.{0,200})|(?P<indent>[ \t]{0,16})"
