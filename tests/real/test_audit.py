@@ -45,10 +45,14 @@ def test_real_torch_is_judged_as_its_import_fares(site, shell):
         assert report.rules(name) == scan.problems
 
 
-def test_the_repair_of_a_mere_warning_is_left_to_the_owner_s_scan(site, shell):
+def test_an_order_of_imports_is_advised_without_the_trial_of_a_repair(site, shell):
     report, science = site.audit(folders=[bed("science")]), str(bed("science"))
     assert report["ok"] and report.rules(science) == ["warning missing-version"]
-    assert "torchdoctor fix" in shell.paste(report.command(science)).stdout
+    order, repair = report.problems(science)[0]["remedies"]
+    python = [bed("science") / "bin/python", "-B", "-c"]
+    assert shell.run(*python, "import torch, pyarrow").returncode
+    assert shell.run(*python, order["text"].split("`")[1]).returncode == 0
+    assert "torchdoctor fix" in shell.paste(repair["command"]).stdout
 
 
 def test_the_real_caches_of_uv_and_conda_are_skipped(site):

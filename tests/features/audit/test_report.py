@@ -3,12 +3,16 @@
 import csv
 import io
 import os
+from dataclasses import replace
 
 import pytest
 
+import torchdoctor
 from fixtures import founding
 from tests.support import TORCHDOCTOR
 from tests.terminal import on_terminal
+from torchdoctor.core.findings import Skipped
+from torchdoctor.features.audit.render import audit_lines
 
 
 def rows(result):
@@ -49,6 +53,21 @@ def test_the_table_has_a_row_for_each_install_and_each_gap(site):
     assert purged["command"] == report.command("purged") and purged["path"] == f"{site.top}/purged"
     assert "--depth" in gap["not_checked"] and result.returncode == 1
     assert result.stderr.startswith("Assumed")
+
+
+def test_the_table_names_each_folder_that_leads_to_an_install(site, build):
+    cached = founding.r_torch(build, "cache/torch")
+    links = [build.link(f"site/{name}/renv/library/R-4.5/x/torch", cached) for name in "abc"]
+    (row,) = rows(site.run("--format", "csv"))
+    assert [row["path"], *row["also_in"].split("\n")] == list(map(str, links))
+
+
+def test_many_reasons_for_one_gap_are_counted(site):
+    site.libtorch("t")
+    report = torchdoctor.audit(site.top)
+    skipped = tuple(Skipped("imports", f"{name} was not found") for name in "abcde")
+    report = replace(report, installs=(replace(report.installs[0], skipped=skipped),))
+    assert "t: a was not found; b was not found; and 3 more'" in str(list(audit_lines(report)))
 
 
 @pytest.mark.parametrize("start", ["=", "+", "-", "@", " =", "\uff1d"])

@@ -158,7 +158,6 @@ def test_a_hung_mount_costs_one_line(site, shell, build):
     needy = [f"cy/{number}" for number in range(4)]
     for name in needy:
         build.lib(site.libtorch(name) / "lib/libtorch.so", needs=["libz.so.1"], rpath=mounts[1])
-    build.folder / "log"
     prefix = ["unshare", "-m", sys.executable, silent_mount.__file__, *mounts, "--"]
     shell.env["TORCHDOCTOR_DEBUG"] = ""  # A worker would keep the standard error open.
     report = site.audit("--timeout", "5", "--jobs", "1", prefix=prefix)

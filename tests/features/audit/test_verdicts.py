@@ -60,7 +60,37 @@ def test_a_purge_that_leaves_only_folders_is_an_error(site, build):
     assert site.shell.run(env.python, "-c", "import torch; torch.version").returncode
     report = site.audit()
     assert report.statuses == {"venv": "fails", "R/torch": "fails"}
-    assert report.install("venv")["version"] == "2.7.1"
+    assert report.install("venv")["version"] == "2.7.1" and report.install("venv")["also_in"] == []
+
+
+def test_an_environment_that_has_lost_its_torch_folder_counts_once(site):
+    env = site.venv("venv")
+    shutil.rmtree(env.torch)
+    assert (env.root / "lib64").is_symlink() and not site.imports(env)
+    (install,) = site.audit()["installs"]
+    assert (install["status"], install["also_in"]) == ("fails", [])
+
+
+def test_a_torch_folder_that_is_past_recognition_costs_one_line(site):
+    env = site.venv("venv")
+    shutil.rmtree(env.site)
+    (env.torch / "nn").mkdir(parents=True)
+    shutil.rmtree(site.venv("no-torch").site)
+    assert site.shell.run(env.python, "-c", "import torch; torch.version").returncode
+    assert site.audit().gaps == [("venv", f"too little is left of {env.torch} to tell what it is")]
+
+
+def test_a_mere_warning_has_its_repair(site, shell, build):
+    build.lib(
+        site.libtorch("t") / "lib/libtorch.so", needs=["libc10.so"], runpath="$ORIGIN:relative"
+    )
+    report = site.audit()
+    assert report["ok"] and report.rules("t") == ["warning unsafe-search-path"]
+    assert (
+        report.problems("t")[0]["remedies"] == shell.scan(site.top / "t")["findings"][0]["remedies"]
+    )
+    shell.paste(report.command("t"))
+    assert site.audit().rules("t") == []
 
 
 def test_a_link_into_a_cache_that_was_purged_is_an_error(site, build):
@@ -83,6 +113,10 @@ def test_a_torch_that_several_pythons_import_counts_once(site, build):
     (install,) = site.audit("--env", f"HOME={site.top}/ann", "--env", "PATH=/bin/none")["installs"]
     assert (install["status"], install["host"]) == ("loads", str(env.python))
     assert install["also_in"] == [str(user_site)]
+    (user_site / "torch/lib/libc10.so").unlink()
+    assert not site.imports(env)
+    options = ["--env", f"HOME={site.top}/ann", "--env", "PATH=/bin/none"]
+    assert f"  [uses {user_site}/torch]" in site.run(*options, folders=[env.root]).stdout
 
 
 def test_a_folder_called_torch_in_the_home_is_not_taken_for_the_environment_s(site, build):
@@ -177,6 +211,17 @@ def test_a_saved_node_marks_what_works_here_and_would_break_there(site, shell, b
     text = site.run("--node", old).stdout
     assert "2 of them work here and would break on old" in text
     assert text.count("[works here, breaks on old]") == 2
+
+
+def test_a_repair_is_not_said_to_cure_what_only_the_saved_node_lacks(site, shell, build):
+    lib = site.libtorch("t") / "lib"
+    build.lib(lib / "libtorch.so", needs=["libz.so.1"], runpath="$ORIGIN:relative")
+    saved = json.loads(shell.cli("node", "--format", "json").stdout)
+    saved["node"]["libraries"].remove("libz.so.1")
+    report = site.audit("--node", build.file("node.json", json.dumps(saved)))
+    assert report.rules("t") == ["error missing-library", "warning unsafe-search-path"]
+    repairs = [any(r["automatic"] for r in each["remedies"]) for each in report.problems("t")]
+    assert repairs == [False, True]
 
 
 def test_an_image_s_installs_are_found_with_no_folder(site, shell, build):

@@ -19,7 +19,7 @@ from torchdoctor.features.audit.modules import WithModules, has_doubtful_host, w
 from torchdoctor.features.audit.owners import Owner
 from torchdoctor.features.audit.result import AuditedInstall, Build, Status
 from torchdoctor.features.audit.site import Terms, Visitor
-from torchdoctor.features.audit.workers import Failure, Pool, usable_cores
+from torchdoctor.features.audit.workers import Failure, Pool
 from torchdoctor.installs.model import Install
 from torchdoctor.installs.places import lost_package, purged_installs, torches_in
 from torchdoctor.installs.world import World
@@ -72,7 +72,7 @@ def check_all(
     found: Sequence[Found], terms: Terms, hung_mounts: list[str]
 ) -> Iterator[tuple[int, AuditedInstall]]:
     """Yields the outcome for each install as it comes, with the install's place in `found`."""
-    pool = Pool(partial(_Checker, terms), terms.jobs or usable_cores(), terms.seconds, hung_mounts)
+    pool = Pool(partial(_Checker, terms), terms.jobs, terms.seconds, hung_mounts)
     for (number, each), outcome in pool.answers(list(enumerate(found))[::-1]):
         yield number, unchecked(each, outcome.reason) if isinstance(outcome, Failure) else outcome
 
@@ -112,44 +112,52 @@ class _Checker:
             return examine(world, install, self._settings)
 
         here = with_modules(world, in_world)
-        diagnosis = here.diagnosis
         if saved := self._terms.saved:
             from torchdoctor.diagnose.node_findings import for_work_on
 
             node = replace(saved.node, user=world.system.node.user, group=world.system.node.group)
-            there = in_world(replace(diagnosis.world, system=replace(world.system, node=node)))
-            entry = replace(entry, works_here=not diagnosis.errors)
-            diagnosis = for_work_on(there, saved, self._terms.ignored)
-        advised = with_advice(_without_lesser_trials(diagnosis, self._settings), self._settings)
+            there = replace(here.diagnosis.world, system=replace(world.system, node=node))
+            entry = replace(entry, works_here=not here.diagnosis.errors)
+            # No trial checks the node again, so a repair tried later would seem to cure its errors.
+            diagnosis = for_work_on(self._advised(in_world(there)), saved, self._terms.ignored)
+        else:
+            diagnosis = self._advised(here.diagnosis)
         hosts = (each.host for each in diagnosis.simulations)
+        findings = worst_first(here.findings(merged(diagnosis.findings)))
         return replace(
             entry,
-            status=_status(advised, here),
+            status=_status(diagnosis, here),
             host=next((host.path for host in hosts if host), None),
             modules=here.names,
-            findings=tuple(
-                map(plain_finding, worst_first(here.findings(merged(advised.findings))))
-            ),
-            skipped=advised.skipped,
+            findings=tuple(map(plain_finding, findings)),
+            skipped=diagnosis.skipped,
         )
+
+    def _advised(self, diagnosis: Diagnosis) -> Diagnosis:
+        return with_advice(_sparing_trials(diagnosis, self._settings), self._settings)
 
 
 def _installs(world: World, place: str) -> list[Install]:
-    return torches_in(world, place) or list(purged_installs(world, place))
+    """Lists each install once, although an environment's lib64 leads to its lib again."""
+    firsts: dict[str, Install] = {}
+    for install in torches_in(world, place) or purged_installs(world, place):
+        firsts.setdefault(world.view.real(install.root), install)
+    return list(firsts.values())
 
 
-def _without_lesser_trials(diagnosis: Diagnosis, settings: CheckSettings) -> Diagnosis:
-    """Leaves to the owner's own scan the repairs of an install that has no error.
+def _sparing_trials(diagnosis: Diagnosis, settings: CheckSettings) -> Diagnosis:
+    """Tries no repair for a mere warning that the owner can avoid without any command.
 
-    Each would have to be tried on the model, which takes as long as the check itself.
+    A trial takes as long as the check itself, and many a healthy conda environment has such a
+    warning, about the order of imports.
     """
     if diagnosis.errors:
         return diagnosis
     line = command("torchdoctor", "scan", *diagnosis.install.arguments, *settings.options)
-    later = (Remedy("see which repair would cure it", line),)
+    later = Remedy("see whether a repair would cure it for good", line)
     findings = (
-        replace(f, remedies=later, cures=(), wanted=())
-        if f.cures and f.severity == "warning"
+        replace(f, remedies=(f.remedies[0], later), cures=(), wanted=())
+        if f.cures and f.severity == "warning" and f.remedies and not f.remedies[0].command
         else f
         for f in diagnosis.findings
     )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from torchdoctor.core.codec import Json
 from torchdoctor.core.findings import LOADING_CHECK, Finding, Remedy
+from torchdoctor.core.paths import is_inside
 from torchdoctor.core.text import count, listing, printable
 from torchdoctor.features.audit.result import AuditedInstall, AuditReport, Build, Cause, Status
 from torchdoctor.report.json import finding_json, heading, skipped_json
@@ -21,9 +22,11 @@ _TALLIED: dict[Status, str] = {
     "not checked": "not checked",
     "loads": "without errors",
 }
-COLUMNS = (
+_MOST_REASONS = 2  # The summary gives so many for one check of one install.
+_COLUMNS = (
     *("status", "owner", "path", "root", "build", "rule", "subject", "message", "remedy"),
     *("command", "other_rules", "modules", "breaks_there", "not_checked", "home", "node"),
+    "also_in",
 )
 # A spreadsheet takes a cell that starts so for a formula, and may first drop white space.
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|['\n]")
@@ -107,6 +110,7 @@ def _first_remedies(finding: Finding) -> list[Remedy]:
 
 def _install_line(install: AuditedInstall, report: AuditReport) -> Line:
     marks = [f"  [works here, breaks on {report.for_node}]"] if install.breaks_there else []
+    marks += [] if is_inside(install.root, install.path) else [f"  [uses {install.root}]"]
     marks += [f"  [also through {listing(install.also_in)}]"] if install.also_in else []
     return ["  ", (install.owner, "bold"), f"  {install.path}  {install.build.name}", *marks]
 
@@ -116,7 +120,10 @@ def _gap_lines(report: AuditReport) -> Iterator[Line]:
     lesser: dict[str, list[tuple[AuditedInstall, str]]] = {}
     for install in report.installs:
         for check in dict.fromkeys(item.check for item in install.skipped):
-            reason = "; ".join(item.reason for item in install.skipped if item.check == check)
+            reasons = [item.reason for item in install.skipped if item.check == check]
+            if left_out := len(reasons[_MOST_REASONS:]):
+                reasons[_MOST_REASONS:] = [f"and {left_out:,} more"]
+            reason = "; ".join(reasons)
             if check == LOADING_CHECK:
                 yield _not_checked(
                     f"{install.path} ({install.owner}, {install.build.name}): {reason}"
@@ -201,7 +208,7 @@ def _cause(cause: Cause) -> Json:
 def audit_csv(report: AuditReport) -> str:
     """Gives a row for each install, by its worst cause, and then one for each folder left out."""
     text = io.StringIO()
-    table = csv.DictWriter(text, COLUMNS, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    table = csv.DictWriter(text, _COLUMNS, quoting=csv.QUOTE_ALL, lineterminator="\n")
     table.writeheader()
     order = list(_TALLIED)
     rows = [_row(install) for install in report.installs]
@@ -225,6 +232,7 @@ def _row(install: AuditedInstall) -> Json:
         "not_checked": "; ".join(item.reason for item in install.skipped),
         "home": install.home,
         "node": install.node,
+        "also_in": "\n".join(install.also_in),
     }
     problems = [finding for finding in install.findings if finding.severity != "note"]
     problems += _doubts(install)

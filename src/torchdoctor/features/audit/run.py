@@ -14,7 +14,7 @@ from torchdoctor.features.audit.checking import Found, check_all, in_order
 from torchdoctor.features.audit.owners import SYSTEM_PATH
 from torchdoctor.features.audit.result import AuditedInstall, AuditReport
 from torchdoctor.features.audit.site import Terms, read_terms
-from torchdoctor.features.audit.walk import Harvest, walk
+from torchdoctor.features.audit.walk import Walked, walk
 
 # It is told what is being counted, how many are done, and how many there are if that is known.
 Progress = Callable[[str, int, int | None], None]
@@ -39,8 +39,8 @@ def audit(
 
         nodes = job_nodes()
     hung_mounts: list[str] = []
-    harvest = walk(tops, depth, terms, hung_mounts, lambda n: progress("folders listed", n, None))
-    found, done = in_order(harvest.found), counter(1)
+    walked = walk(tops, depth, terms, hung_mounts, lambda n: progress("folders listed", n, None))
+    found, done = in_order(walked.found), counter(1)
 
     def tick() -> None:
         progress("installs checked", next(done), len(found))
@@ -56,9 +56,9 @@ def audit(
     return AuditReport(
         folders=tuple(tops),
         installs=_merged([(each, outcomes[number]) for number, each in enumerate(found)]),
-        gaps=tuple(harvest.gaps),
-        assumed=tuple(_assumptions(terms, depth, harvest)),
-        folders_listed=harvest.folders,
+        gaps=tuple(walked.gaps),
+        assumed=tuple(_assumptions(terms, depth, walked)),
+        folders_listed=walked.folders,
         strict=options.strict,
         for_node=terms.saved.node.name if terms.saved else None,
     )
@@ -123,7 +123,7 @@ def _precedence(install: AuditedInstall) -> tuple[bool, bool, str]:
     return install.status == "in doubt", not is_inside(install.root, install.path), install.path
 
 
-def _assumptions(terms: Terms, depth: int, harvest: Harvest) -> Iterator[str]:
+def _assumptions(terms: Terms, depth: int, walked: Walked) -> Iterator[str]:
     yield (
         "Each install is loaded from its owner's HOME, with the Python packages and the R "
         "libraries and start-up files there. No shell start-up file or job script was read."
@@ -150,5 +150,5 @@ def _assumptions(terms: Terms, depth: int, harvest: Harvest) -> Iterator[str]:
         yield "No GPU, driver or CPU was held against the builds; --node does that."
     yield (
         f"The walk went {count(depth, 'level')} down. It entered no package cache and no "
-        f"environment, and left {count(harvest.links, 'link')} unfollowed."
+        f"environment, and left {count(walked.links, 'link')} unfollowed."
     )

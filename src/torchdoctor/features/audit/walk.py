@@ -16,9 +16,10 @@ from torchdoctor.features.audit.disk import VisitedDisk, Whereabouts
 from torchdoctor.features.audit.owners import Owner
 from torchdoctor.features.audit.result import Gap
 from torchdoctor.features.audit.site import Terms, Visitor
-from torchdoctor.features.audit.workers import Failure, Pool, usable_cores
+from torchdoctor.features.audit.workers import Failure, Pool
 from torchdoctor.fs.view import FileView
 from torchdoctor.installs.places import TELLING_NAMES, Listing, is_skipped, sighted
+from torchdoctor.installs.python.interpreter import site_folders
 
 # A listing stops after this many names. A folder such as /home, which the user named, gets more.
 MOST_NAMES, MOST_NAMES_IF_NAMED = 5_000, 100_000
@@ -46,7 +47,7 @@ class _Seen:
 
 
 @dataclass
-class Harvest:
+class Walked:
     """All that a walk came upon."""
 
     found: list[Found] = field(default_factory=list)
@@ -61,35 +62,35 @@ def walk(
     terms: Terms,
     hung_mounts: list[str],
     progress: Callable[[int], None],
-) -> Harvest:
+) -> Walked:
     """Finds the installs in some folders and down to `depth` levels below them."""
-    harvest, named = Harvest(), set(folders)
+    walked, named = Walked(), set(folders)
     too_deep, examples = Counter[str](), dict[str, str]()
     pending = [_Folder(path, path) for path in reversed(folders)]
-    pool = Pool(partial(_start, terms), terms.jobs or usable_cores(), terms.seconds, hung_mounts)
+    pool = Pool(partial(_start, terms), terms.jobs, terms.seconds, hung_mounts)
     for folder, seen in pool.answers(pending):
         if isinstance(seen, Failure):
-            harvest.gaps.append(_gap(folder, seen, terms))
+            walked.gaps.append(_gap(folder, seen, terms))
             continue
         if seen.is_absent and not folder.depth:
             raise TorchDoctorError(f"{folder.path} {seen.gap}")
-        harvest.found += seen.found
-        harvest.gaps += [Gap(folder.path, seen.gap)] if seen.gap and not seen.is_absent else []
-        harvest.folders += 1
-        harvest.links += seen.links
+        walked.found += seen.found
+        walked.gaps += [Gap(folder.path, seen.gap)] if seen.gap and not seen.is_absent else []
+        walked.folders += 1
+        walked.links += seen.links
         below = [each for each in seen.below if each.path not in named]
         if folder.depth < depth:
             pending += reversed(below)
         elif below:
             too_deep[folder.top] += len(below)
             examples[folder.top] = min(below[0].path, examples.get(folder.top, below[0].path))
-        progress(harvest.folders)
+        progress(walked.folders)
     for top, number in too_deep.items():
         reason = f"{count(number, 'folder')} more than {count(depth, 'level')} down, such as"
-        harvest.gaps.append(Gap(top, f"{reason} {examples[top]}; see --depth"))
-    harvest.found = _each_once(harvest.found)
-    harvest.gaps = sorted(set(harvest.gaps), key=lambda gap: (gap.path, gap.reason))
-    return harvest
+        walked.gaps.append(Gap(top, f"{reason} {examples[top]}; see --depth"))
+    walked.found = _each_once(walked.found)
+    walked.gaps = sorted(set(walked.gaps), key=lambda gap: (gap.path, gap.reason))
+    return walked
 
 
 def _gap(folder: _Folder, failure: Failure, terms: Terms) -> Gap:
@@ -147,14 +148,20 @@ def _look_as(visitor: Visitor, folder: _Folder, borrowed: Owner | None) -> _Seen
     if place is None:
         return seen
     found = tuple(found_in(visitor, place, visitor.owner(place, borrowed)))
-    closed = next((path for path in visitor.disk.denied if _hides(view, path, place)), None)
-    if closed and not found:
-        return replace(seen, gap=f"it may hold torch, but {closed} may not be read")
-    return replace(seen, found=found)
+    if found:
+        return replace(seen, found=found)
+    return replace(seen, gap=_why_in_doubt(view, place, visitor.disk.denied) or gap)
 
 
-def _hides(view: FileView, closed: str, place: str) -> bool:
-    return view.contains(place, closed) or view.contains(closed, place)
+def _why_in_doubt(view: FileView, place: str, denied: Sequence[str]) -> str | None:
+    """Says why a place in which no install was recognised cannot be said to have none."""
+    for closed in denied:
+        if view.contains(place, closed) or view.contains(closed, place):
+            return f"it may hold torch, but {closed} may not be read"
+    for site in (place, *site_folders(view, place)):
+        if site.endswith("-packages") and view.has_name(f"{site}/torch"):
+            return f"too little is left of {site}/torch to tell what it is"
+    return None
 
 
 def _listing(disk: VisitedDisk, path: str, real_path: str, most: int) -> tuple[Listing, bool]:

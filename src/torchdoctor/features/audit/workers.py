@@ -32,11 +32,6 @@ class Failure:
     hung_mount: str | None = None
 
 
-def usable_cores() -> int:
-    """Counts the cores that this process is bound to, which in a job are those of the job."""
-    return len(os.sched_getaffinity(0))
-
-
 class _Seat:
     """One worker, its connection, and the task that it is on."""
 
@@ -66,13 +61,13 @@ class Pool(Generic[_Task, _Answer]):
     def __init__(
         self,
         start: Callable[[Whereabouts], Callable[[_Task], _Answer]],
-        jobs: int,
+        jobs: int | None,
         seconds: float,
         hung_mounts: list[str],
     ) -> None:
         """The pool adds to `hung_mounts` each file system that it finds to be hung."""
-        self._start, self._jobs, self._seconds = start, jobs, seconds
-        self._hung_mounts = hung_mounts
+        self._start, self._seconds, self._hung_mounts = start, seconds, hung_mounts
+        self._jobs = jobs or len(os.sched_getaffinity(0))  # In a job, these are the job's cores.
         self._idle: list[_Seat] = []
         self._busy: dict[Connection, _Seat] = {}
 
