@@ -97,6 +97,13 @@ def test_it_ends_as_the_job_did(shell, scratch, script, status, saved):
     assert bool(job.stderr) == bool(status) and not any(scratch.iterdir())
 
 
+@pytest.mark.parametrize("number", [32, 40])
+def test_a_signal_that_has_no_name_is_given_by_its_number(shell, number):
+    job = trace(shell, "sh", "-c", f"kill -{number} $$")
+    assert (job["status"], job["signal"]) == (128 + number, f"signal {number}")
+    assert f"sh was ended by signal {number}. " in job.stderr and "from outside" in job.stderr
+
+
 @pytest.mark.parametrize(
     ("content", "mode", "status"), [(None, 0, 127), ("exit 5\n", 0o755, 5), ("\0", 0o755, 126)]
 )

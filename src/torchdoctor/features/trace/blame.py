@@ -13,7 +13,12 @@ from torchdoctor.core.values import frozen_by_identity
 from torchdoctor.elf import constants as c
 from torchdoctor.elf.image import ElfError
 from torchdoctor.features.trace.ended import EndedJob, Member
-from torchdoctor.features.trace.last_words import known_symptom, last_words, line_naming
+from torchdoctor.features.trace.last_words import (
+    as_evidence,
+    known_symptom,
+    last_words,
+    line_naming,
+)
 from torchdoctor.features.trace.reader import TracedCall
 from torchdoctor.fs.view import FileView
 from torchdoctor.installs.world import World
@@ -78,18 +83,18 @@ def _suspects_in(
         # Programs print what they have probed for, so an earlier probe needs the very last line.
         is_recent = call.mapped or (last and _family(last.name) == _family(call.name))
         if line := line_naming(words if is_recent else words.rpartition("\n")[2], _names_of(call)):
-            yield Suspect(member, call, "named", f"the job's last output has: {line}")
+            yield Suspect(member, call, "named", as_evidence(line))
             break
     if process.undefined:
         path, symbol = process.undefined
         if line := line_naming(words, [f"symbol: {symbol}", f"symbol {symbol}", f"({symbol})"]):
-            yield Suspect(member, None, "named", f"the job's last output has: {line}")
+            yield Suspect(member, None, "named", as_evidence(line))
         elif not process.has_exited and _is_binding(job, world, path, symbol):
             yield Suspect(member, None, *_strength(job, member, None))
     # A package may go on after a failed load, and complain in its own words when it is used.
     broken = next((call for call in reversed(failed) if call.mapped), None)
     if broken and symptom:
-        yield Suspect(member, broken, "named", f"the job's last output has: {symptom}")
+        yield Suspect(member, broken, "named", as_evidence(symptom))
     if last:
         yield Suspect(member, last, *_strength(job, member, last))
     if broken and broken is not last:

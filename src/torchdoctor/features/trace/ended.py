@@ -50,7 +50,9 @@ class EndedJob:
     @property
     def fatal_signal(self) -> int | None:
         """The signal that ended the job, or by its status, the last command of a script."""
-        number = -self.status if self.status < 0 else self.status - _SHELL_OFFSET
+        if self.status < 0:
+            return -self.status
+        number = self.status - _SHELL_OFFSET
         return number if 0 < number < signal.SIGRTMIN else None
 
     @property

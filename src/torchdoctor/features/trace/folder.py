@@ -150,7 +150,7 @@ class TraceFolder:
         """Drops the files of processes that have ended first, and of those the trivial and old."""
 
         def room(file: TraceFile) -> int:
-            return file.size + file.is_shortened * limits.TRACE_FILE_BYTES
+            return file.size + (limits.TRACE_FILE_BYTES if file.is_shortened else 0)
 
         total = sum(map(room, self.files.values()))
         if total <= limits.TRACE_BYTES and len(self.files) <= limits.TRACE_FILES:

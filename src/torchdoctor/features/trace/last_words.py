@@ -69,6 +69,11 @@ def line_with_symptom(words: str, rule: Rule) -> str | None:
     return None
 
 
+def as_evidence(line: str) -> str:
+    """Words a line of the output as the reason why a failure is blamed."""
+    return f"the job's last output has: {line}"
+
+
 def line_naming(words: str, names: list[str]) -> str | None:
     """Finds the last line that has one of some names as a whole word."""
     for name in filter(None, names):

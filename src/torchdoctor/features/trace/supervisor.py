@@ -30,8 +30,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 _BROADCAST_SECONDS = 0.1  # Slurm signals a job's processes one after another.
 _DISMISSED = b"\0"
 
-# It execs a command as a shell would, with any NAME=VALUE words at its start.
-
 
 class Supervisor:
     """Making one starts the job, or raises OSError. With no folder, the job is not traced."""
@@ -47,7 +45,7 @@ class Supervisor:
         settings = _settings(env, folder) if folder else []
         interrupts.check()
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
-        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or no status would be kept.
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # SIG_IGN loses the status.
 
         def restore() -> None:
             signal.signal(signal.SIGCHLD, on_child)

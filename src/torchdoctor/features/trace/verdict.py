@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchdoctor.core import limits
+from torchdoctor.core.children import describe_status
 from torchdoctor.core.findings import Finding, Remedy, Skipped
 from torchdoctor.core.names import is_torch_library
 from torchdoctor.core.text import command, count
@@ -14,8 +15,8 @@ from torchdoctor.diagnose.summary import summarise
 from torchdoctor.features.trace.blame import Suspect, suspects
 from torchdoctor.features.trace.ended import EndedJob, Member, program_of
 from torchdoctor.features.trace.folder import TraceFolder
-from torchdoctor.features.trace.inquiry import Inquiry, seen_in_trace, weighed
 from torchdoctor.features.trace.last_words import known_symptom, last_words, shows_crash
+from torchdoctor.features.trace.post_mortem import PostMortem, seen_in_trace, weighed
 from torchdoctor.features.trace.reader import read_trace
 from torchdoctor.features.trace.rebuild import TRACE_CHECK, rebuild
 from torchdoctor.installs.launch.command import follow_command
@@ -54,16 +55,17 @@ def conclude(own: World, job: EndedJob) -> TraceReport:
     gaps = list(_gaps(job))
     has_doubt = suspect is None or suspect.strength == "survived"
     for member in dict.fromkeys([*subjects, *([main] if main and has_doubt else [])]):
-        rebuilt = rebuild(own, job, member, subjects.get(member))
+        its_suspect = subjects.get(member)
+        rebuilt = rebuild(own, job, member, its_suspect)
         if rebuilt is None:
             name = member.process.program
             gaps.append(Skipped(TRACE_CHECK, f"the file of the program {name} was not found"))
-            diagnoses += _without_model(own, subjects.get(member))
-        elif job.status:
-            gaps += rebuilt.disagreements
-            diagnoses.append(Inquiry(own, job, member, rebuilt, subjects.get(member)).diagnosis())
+            diagnoses += _without_model(own, its_suspect)
+            continue
+        gaps += rebuilt.disagreements
+        if job.status:
+            diagnoses.append(PostMortem(own, job, member, rebuilt, its_suspect).diagnosis())
         else:
-            gaps += rebuilt.disagreements
             diagnosis = examine(rebuilt.world, rebuilt.install, rebuilt.settings)
             diagnoses.append(replace(diagnosis, findings=()))
     if not job.members and job.status in _CANNOT_START:
@@ -167,12 +169,11 @@ def _outcome(
 def _with_ending(
     report: TraceReport, job: EndedJob, outcome: TraceOutcome, reason: str
 ) -> TraceReport:
-    number = job.fatal_signal if job.status < 0 else None
     return replace(
         report,
         program=program_of(job.command),
         status=job.status if job.status >= 0 else 128 - job.status,
-        signal=signal.Signals(number).name if number else None,
+        signal=describe_status(job.status).partition(" (")[0] if job.status < 0 else None,
         outcome=outcome,
         reason=reason,
     )

@@ -1,7 +1,7 @@
 """Examines one traced process, and rates each finding by the evidence that it ended the job."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -14,7 +14,13 @@ from torchdoctor.diagnose.examine import Diagnosis, examine
 from torchdoctor.features.trace import rescan
 from torchdoctor.features.trace.blame import Suspect
 from torchdoctor.features.trace.ended import EndedJob, Member
-from torchdoctor.features.trace.last_words import last_words, line_naming, line_with_symptom
+from torchdoctor.features.trace.last_words import (
+    as_evidence,
+    last_words,
+    line_naming,
+    line_with_symptom,
+)
+from torchdoctor.features.trace.reader import TracedCall
 from torchdoctor.features.trace.rebuild import Rebuilt
 from torchdoctor.features.trace.rescan import Arguments, Rescan
 from torchdoctor.installs.job import Job
@@ -31,8 +37,8 @@ _NOT_THE_LOADERS = (
 )
 
 
-class Inquiry:
-    """Looks into one process of a job that has failed."""
+class PostMortem:
+    """A post-mortem looks into one process of a job that has failed."""
 
     def __init__(
         self, own: World, job: EndedJob, member: Member, rebuilt: Rebuilt, suspect: Suspect | None
@@ -97,7 +103,7 @@ class Inquiry:
             if is_cured or plan.read_only_folder or not any(each.cures for each in relevant):
                 break
         advised = advised or with_advice(found, settings, repairs=())
-        order = next((better_order(each.diagnosis, each.settings) for each in of_source), None)
+        order = better_order(source.diagnosis, source.settings) if source and of_source else None
         return replace(advised, findings=tuple(with_remedy(f, order) for f in advised.findings))
 
     def _rating(self, suspect: Suspect, source: Rescan | None) -> tuple[Severity, str]:
@@ -124,7 +130,7 @@ class Inquiry:
             return None
         rule = self._own.rules.rule(finding.rule)
         if line := line_with_symptom(last_words(job.output), rule):
-            return weighed(finding, "error", f"the job's last output has: {line}")
+            return weighed(finding, "error", as_evidence(line))
         if finding.rule == "stale-lock":
             return self._of_lock(finding, source)
         if finding.rule == "driver-not-linkable" and job.output is None and not job.was_stopped:
@@ -176,7 +182,7 @@ class Inquiry:
                 own = replace(finding, install=self._rebuilt.install.root)
                 line = line_with_symptom(words, self._own.rules.rule(finding.rule))
                 if line := line or line_naming(words, [finding.subject]):
-                    yield weighed(own, "error", f"the job's last output has: {line}")
+                    yield weighed(own, "error", as_evidence(line))
                 elif self._job.output is None:
                     yield weighed(own, "warning", "a scan of the job finds this")
 
@@ -219,24 +225,16 @@ def seen_in_trace(suspect: Suspect) -> Finding:
         message = f"{name} loaded, and its start-up code ended the process"
         text = "see whether it does so by itself, or only beside the job's other libraries"
         remedy = Remedy(text, command("env", f"LD_PRELOAD={path}", "true"))
-        return Finding("load-failed", "error", path, name, message, _file(path), (remedy,))
+        evidence = (Evidence("file", path),)
+        return Finding("load-failed", "error", path, name, message, evidence, (remedy,))
     rule, subject = ("missing-library", call.wanted) if call.is_wanting else ("load-failed", name)
-    remedy = Remedy("see whether the files have changed, or differ on this node", _ls(call.mapped))
+    line = command("ls", "-lL", "--", *call.mapped[-2:]) if call.mapped else None
+    remedy = Remedy("see whether the files have changed, or differ on this node", line)
     message = f"{os.path.basename(call.name)} did not load"
-    return Finding(rule, "error", path, subject, message, tuple(_as_written(suspect)), (remedy,))
+    return Finding(rule, "error", path, subject, message, tuple(_as_written(call)), (remedy,))
 
 
-def _file(path: str) -> tuple[Evidence, ...]:
-    return (Evidence("file", path),)
-
-
-def _ls(paths: Sequence[str]) -> str | None:
-    return command("ls", "-lL", "--", *paths[-2:]) if paths else None
-
-
-def _as_written(suspect: Suspect) -> Iterator[Evidence]:
-    call = suspect.call
-    assert call
+def _as_written(call: TracedCall) -> Iterator[Evidence]:
     if call.caller:
         yield Evidence("for", call.caller)
     if call.complaint:
