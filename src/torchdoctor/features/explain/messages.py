@@ -21,7 +21,7 @@ _LINE_ENDS = bytes.maketrans(b"\r", b"\n")
 _VARYING = b"\x000123456789" + bytes(range(128, 256))
 
 _REACH = 1000  # Bytes of one line, on either side.
-_LOOK_BACK = 6000
+LOOK_BACK = 6000  # Bytes above a message in which its traceback is sought.
 _WRAPPED_LINES = 2  # Lines on either side of a match.
 _FINDING_LINES = 30  # More lines than a finding has.
 _NARROWEST_WRAP = 70
@@ -150,7 +150,7 @@ def _preceding(log: bytes, line: _LogLine) -> _LogLine | None:
 def _upwards(log: bytes, position: int) -> Iterator[_LogLine]:
     """Yields the line at a position and those above it that have the same rank's prefix."""
     line: _LogLine | None = (first := _line_at(log, position))
-    while line and position - line.start < _LOOK_BACK:
+    while line and position - line.start < LOOK_BACK:
         if line.prefix == first.prefix:
             yield line
         line = _preceding(log, line)

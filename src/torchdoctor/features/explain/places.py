@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchdoctor.core.names import matches_any
-from torchdoctor.features.explain.messages import Message, traceback_above
+from torchdoctor.features.explain.messages import LOOK_BACK, Message, traceback_above
 from torchdoctor.rulebook.formats import Clue
 from torchdoctor.rulebook.rules import Rules
 
-_LOOK_BACK = 6000
 _MOST_SPACES = 8  # A path in a message is tried with up to this many.
 # The first of these that matches gives the text that ends in the file's path.
 _BLAMED = [
@@ -91,7 +90,7 @@ def blame(log: bytes, message: Message) -> Blame:
 def named_installs(log: bytes, message: Message) -> list[str]:
     """Lists the torch of the traceback above a message, and that which the message names."""
     traceback = _IN_INSTALL.findall(traceback_above(log, message.start))
-    above = _IN_INSTALL.findall(log[max(message.start - _LOOK_BACK, 0) : message.start])
+    above = _IN_INSTALL.findall(log[max(message.start - LOOK_BACK, 0) : message.start])
     found = [*traceback[-1:], *_IN_INSTALL.findall(message.text)[:1], *above[-1:]]
     return [os.fsdecode(folder + (tree or site + b"/torch")) for folder, tree, site in found]
 

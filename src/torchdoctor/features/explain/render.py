@@ -116,7 +116,7 @@ def _cause(cause: Json, effects: list[Json]) -> Iterator[Line]:
     if more := _further_lines(cause):
         yield from _labelled("  and", more)
     for quote in effects:
-        yield [("  also".ljust(_INDENT), "dim"), f"line {quote['line']}: {quote['text']}"]
+        yield [("  also".ljust(_INDENT), "dim"), _quoted(quote)]
     if cause["less_likely"]:
         yield from _labelled("  or", f"less likely: {listing(cause['less_likely'])}")
     if cause["basis"] == "reported":

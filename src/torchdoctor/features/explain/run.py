@@ -54,7 +54,6 @@ def _rule_name(typed: str, rules: Rules) -> str | None:
 
 
 def _read_file(path: str, rules: Rules) -> LogReading:
-
     if path == "-" and os.isatty(0):
         show(["Paste the log, then press Enter and Ctrl-D."], sys.stderr)
     try:
@@ -65,7 +64,6 @@ def _read_file(path: str, rules: Rules) -> LogReading:
 
 
 def _read_message(typed: str, rules: Rules) -> LogReading:
-
     reading = read_log(io.BytesIO(os.fsencode(typed)), "That message", rules)
     if reading.causes or reading.deaths:
         return reading
@@ -82,7 +80,6 @@ def _read_message(typed: str, rules: Rules) -> LogReading:
 
 
 def _print_rules(name: str | None, rules: Rules, report_format: ReportFormat) -> None:
-
     document = rules_json(rules, [name] if name else rules.names)
     if report_format == "json":
         write(as_json(document))
@@ -93,7 +90,6 @@ def _print_rules(name: str | None, rules: Rules, report_format: ReportFormat) ->
 
 
 def _print_reading(reading: LogReading, rules: Rules, report_format: ReportFormat) -> int:
-
     if reading.unread and not (reading.causes or reading.deaths):
         raise TorchDoctorError(
             f"cannot read {reading.name} to its end: {reading.unread}",

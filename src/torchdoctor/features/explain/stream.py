@@ -33,7 +33,7 @@ class LogWindow(NamedTuple):
     first_line: int
 
 
-def pieces(file: BinaryIO, name: str, size: int = PIECE_BYTES) -> Iterator[bytes]:
+def pieces(file: BinaryIO, name: str, size: int) -> Iterator[bytes]:
     """Yields a log's bytes, undoing gzip and UTF-16. It refuses other archives and ELF files."""
     head, stream = _peeked(_read(file, size))
     for magic, tool in _UNPACKERS.items():
@@ -52,7 +52,7 @@ def pieces(file: BinaryIO, name: str, size: int = PIECE_BYTES) -> Iterator[bytes
     yield from stream
 
 
-def windows(stream: Iterable[bytes], size: int = PIECE_BYTES) -> Iterator[LogWindow]:
+def windows(stream: Iterable[bytes], size: int) -> Iterator[LogWindow]:
     """Regroups a log's pieces into overlapping windows, so that no message is cut in two."""
     data, start, line = b"", 0, 1
     try:

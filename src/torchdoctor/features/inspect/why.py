@@ -45,7 +45,7 @@ class _NameHistory:
 
     simulation: Simulation
     requests: tuple[_Request, ...] = ()
-    bindings: tuple[provenance.Binding, ...] = ()
+    bindings: tuple[Binding, ...] = ()
     definers: tuple[LoadedObject, ...] = ()  # The files that define a symbol that nothing uses.
 
     def __bool__(self) -> bool:

@@ -130,13 +130,13 @@ def _later_export(placement: Placement, env: Mapping[str, str]) -> Export | None
 def _component_reports(answers: NodeReplies, empty: PreflightReport) -> _Reports:
     reports = {node: _report(answers.replies.get(node), empty) for node in answers.nodes}
     statuses = [reply.status for reply in answers.replies.values()]
-    # Then the fault is ours, as when torchdoctor is on the login node only, or for another CPU.
+    reasons = {}
+    # If no node can run it, torchdoctor may be on the login node only, or be for another CPU.
     if all(reports[node].breakdown for node in reports) and _are_plain_failures(statuses):
         for node in answers.replies.keys() & reports.keys():
-            reason = f"torchdoctor does not start there: {reports[node].breakdown}"
-            reports[node] = replace(empty, unchecked=(reason,), interruptions=(reason,))
-    for node, why in answers.refusals.items():
-        reports[node] = replace(empty, unchecked=(why,), interruptions=(why,))
+            reasons[node] = f"torchdoctor does not start there: {reports[node].breakdown}"
+    for node, reason in {**reasons, **answers.refusals}.items():
+        reports[node] = replace(empty, unchecked=(reason,), interruptions=(reason,))
     return reports
 
 

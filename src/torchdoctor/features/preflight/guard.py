@@ -37,12 +37,12 @@ def guarded(stages: Stages, seconds: float, strict: bool) -> PreflightReport:
     if last and _FINISHED in lines:
         return last
     if ending.status is None:
-        return cut_short(last, f"the time limit of {seconds:g} s ran out; see --timeout", strict)
+        return _cut_short(last, f"the time limit of {seconds:g} s ran out; see --timeout", strict)
     how = signal.strsignal(-ending.status) if ending.status < 0 else "no reason is known"
-    return cut_short(last, f"the checks came to a sudden end ({how})", strict)
+    return _cut_short(last, f"the checks came to a sudden end ({how})", strict)
 
 
-def cut_short(last: PreflightReport | None, reason: str, strict: bool) -> PreflightReport:
+def _cut_short(last: PreflightReport | None, reason: str, strict: bool) -> PreflightReport:
     """Adds to the last stage's report why there was no further one."""
     if last is None:
         return unchecked_report(reason, strict)
@@ -81,7 +81,7 @@ def _send_reports(stages: Stages, strict: bool, pipe: BinaryIO) -> None:
     except TorchDoctorError as error:
         reason = " ".join([f"{error.message}.", *error.hints]).removesuffix(".")
         is_misuse = last is None and not isinstance(error, CannotCheck)
-        send(encode_report(replace(cut_short(last, reason, strict), is_misuse=is_misuse)))
+        send(encode_report(replace(_cut_short(last, reason, strict), is_misuse=is_misuse)))
     except Exception as error:
-        send(encode_report(cut_short(last, describe_bug(error), strict)))
+        send(encode_report(_cut_short(last, describe_bug(error), strict)))
     send(_FINISHED)

@@ -47,10 +47,8 @@ def ask_gpus(
 def describe_node(options: Options, seconds: float) -> NodeReport:
     """Gathers all that checks made far from this node need to know of it."""
     world = make_world(options)
-    gpus, process = (
-        ask_gpus(world, None, time.monotonic() + seconds, Trust(world, world.env)),
-        shell_process(world),
-    )
+    gpus = ask_gpus(world, None, time.monotonic() + seconds, Trust(world, world.env))
+    process = shell_process(world)
     build = process.settings.build if process else None
     sites = active_sites(world.rules.sites.values(), world.env, [build.path] if build else [])
     machine = MachineReport(

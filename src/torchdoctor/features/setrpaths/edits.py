@@ -13,7 +13,7 @@ from torchdoctor.elf.linkage import Linkage
 from torchdoctor.fs.view import FileView
 from torchdoctor.repair.requested import check_added_folder
 
-FIRST_LIB64_STACK = 2023
+_FIRST_LIB64_STACK = 2023
 
 
 @frozen
@@ -63,7 +63,7 @@ def _software_stack(env: Mapping[str, str], view: FileView) -> SoftwareStack | N
     for variable in ("NIXUSER_PROFILE", "EPREFIX", "EESSI_EPREFIX"):
         if root := env.get(variable):
             year = env.get("EBVERSIONGENTOO", "").strip()
-            is_old = year.isdecimal() and int(year[:9]) < FIRST_LIB64_STACK
+            is_old = year.isdecimal() and int(year[:9]) < _FIRST_LIB64_STACK
             lib_first = is_old or variable == "NIXUSER_PROFILE"
             folders = ("lib", "lib64") if lib_first else ("lib64", "lib")
             return SoftwareStack(
@@ -127,7 +127,9 @@ def decide_edit(elf: ElfFile, request: SetrpathsRequest) -> EditDecision:
         if linkage.interpreter != wanted:
             if reason := _why_kept(linkage.interpreter, loader, request):
                 return EditDecision(skipped=reason)
-            interpreter = wanted or _no_loader(request.stack, loader)
+            if wanted is None:
+                raise _no_loader(request.stack, loader)
+            interpreter = wanted
     edit = ElfEdit(_search_path(linkage, request), interpreter=interpreter)
     return EditDecision(edit if linkage.after(edit) != linkage else None)
 
@@ -167,8 +169,8 @@ def _has_some_loader(stack: SoftwareStack) -> bool:
     )
 
 
-def _no_loader(stack: SoftwareStack, loader: _GlibcLoader) -> str:
-    raise TorchDoctorError(
+def _no_loader(stack: SoftwareStack, loader: _GlibcLoader) -> TorchDoctorError:
+    return TorchDoctorError(
         f"{stack.variable} is {stack.root}, but there is no {_loader_paths(stack, loader)[0]}, "
         "and a program pointed at it would not start",
         f"Load the software stack's module, or unset {stack.variable} to keep the interpreters.",

@@ -8,6 +8,7 @@ from torchdoctor.core.actions import InTurn, VariableChange
 from torchdoctor.core.findings import Finding, Remedy
 from torchdoctor.core.text import command, listing
 from torchdoctor.core.versions import dotted, numbers
+from torchdoctor.features.wheels.checks import gpus_of
 from torchdoctor.installs.python.wheels.request import WheelRequest
 from torchdoctor.installs.python.wheels.requirements import needs_of
 from torchdoctor.machine.facts import SavedNode
@@ -79,10 +80,8 @@ def build_to_seek(
             if cuda and any(_FULL_LABEL.search(w.stated.version.local or "") for w in wheels):
                 label = f"cu{cuda}torch{release}cxx11abi{str(torch.cxx11_abi).upper()}"
                 traits[-1] += f" ({label})"
-    gpus = (saved.gpus.devices or saved.gpus.installed) if saved else ()
-    traits += sorted(
-        {f"sm_{gpu.capability[0]}{gpu.capability[1]}" for gpu in gpus if gpu.capability}
-    )
+    capabilities = filter(None, (gpu.capability for gpu in gpus_of(saved)))
+    traits += sorted({f"sm_{major}{minor}" for major, minor in capabilities})
     traits.append(f"{target.label} ({target.own_tag})")
     library = f"glibc {dotted(target.glibc)} or older" if target.glibc else "musl"
     tag = f" (linux_{target.machine}, not manylinux)" if target.manylinux_ban else ""

@@ -23,7 +23,7 @@ from torchdoctor.installs.python.interpreter import built_for
 from torchdoctor.installs.python.wheels.placing import PlacedWheel, Placement, links_wheel_to_torch
 from torchdoctor.installs.python.wheels.request import WheelRequest
 from torchdoctor.installs.world import World
-from torchdoctor.machine.facts import SavedNode
+from torchdoctor.machine.facts import Gpu, SavedNode
 from torchdoctor.packages.wheel_files import WheelFile
 from torchdoctor.packages.wheels import is_vendored
 
@@ -145,14 +145,8 @@ def _source_with(world: World, wheel: PlacedWheel, phrase: str) -> str | None:
 def _torch_pins(placement: Placement, wheel: PlacedWheel) -> Iterator[Finding]:
     for need in placement.needs.conflicts:
         if need.wheel is wheel.file and need.name == "torch":
-            yield Finding(
-                _MISMATCH,
-                "warning",
-                wheel.file.path,
-                wheel.file.name,
-                f"{wheel.file.name} asks for {need.wanted}, and this torch is {need.present}",
-                (Evidence("outcome", "a plain `pip install` of it would replace torch"),),
-            )
+            message = f"{wheel.file.name} asks for {need.wanted}, and this torch is {need.present}"
+            yield _other_build(wheel, message, "a plain `pip install` of it would replace torch")
 
 
 def _label(placement: Placement, wheel: PlacedWheel) -> Iterator[Finding]:
@@ -161,14 +155,14 @@ def _label(placement: Placement, wheel: PlacedWheel) -> Iterator[Finding]:
     stated = tuple(int(part) for part in match.groups() if part) if match else ()
     own = numbers(placement.install.version or "")[:2]
     if stated and own and stated != own and _uses_torchs_classes(placement.world, wheel):
-        yield Finding(
-            _MISMATCH,
-            "warning",
-            wheel.file.path,
-            wheel.file.name,
-            f"by its name it was built for torch {dotted(stated)}, and this is {dotted(own)}",
-            (Evidence("outcome", "it loads, but torch's C++ types change between releases"),),
-        )
+        message = f"by its name it was built for torch {dotted(stated)}, and this is {dotted(own)}"
+        outcome = "it loads, but torch's C++ types change between releases"
+        yield _other_build(wheel, message, outcome)
+
+
+def _other_build(wheel: PlacedWheel, message: str, outcome: str) -> Finding:
+    evidence = (Evidence("outcome", outcome),)
+    return Finding(_MISMATCH, "warning", wheel.file.path, wheel.file.name, message, evidence)
 
 
 def _uses_torchs_classes(world: World, wheel: PlacedWheel) -> bool:
@@ -180,7 +174,12 @@ def _uses_torchs_classes(world: World, wheel: PlacedWheel) -> bool:
         return True
 
 
-def gpu_targets(world: World, wheel: PlacedWheel) -> set[GpuTarget]:
+def gpus_of(saved: SavedNode | None) -> tuple[Gpu, ...]:
+    """Lists a saved node's GPUs, even if the job that saved it was given none."""
+    return (saved.gpus.devices or saved.gpus.installed) if saved else ()
+
+
+def _gpu_targets(world: World, wheel: PlacedWheel) -> set[GpuTarget]:
     """Collects the GPUs that a wheel's own libraries have code for."""
     found = Counter[frozenset[GpuTarget]]()
     for path in wheel.libraries:
@@ -198,7 +197,7 @@ def gpu_checks(
     """Holds wheels against a saved node. What is wrong with the rest is left to `preflight`."""
     world = placement.world
     has_torch = any(wheel.file.name == "torch" for wheel in placement.wheels)
-    gpus = (saved.gpus.devices or saved.gpus.installed) if saved else ()
+    gpus = gpus_of(saved)
     results: list[Finding | Skipped] = []
     if saved:
         demand = Demand(1 if gpus and placement.install.cuda else None)
@@ -208,7 +207,7 @@ def gpu_checks(
     capabilities = {gpu.capability for gpu in gpus if gpu.capability}
     # NVIDIA's own libraries pick their kernels themselves.
     for wheel in (each for each in placement.wheels if not each.file.name.startswith("nvidia-")):
-        targets = gpu_targets(world, wheel)
+        targets = _gpu_targets(world, wheel)
         names = " ".join(map(str, sorted(targets, key=lambda t: (bool(t.ptx), *t[:2]))))
         if targets and not gpus:
             how = (

@@ -209,10 +209,10 @@ class _Trials:
         """Among wheels that fit: no warning, the GPU if torch has one, and then pip's own order."""
         findings, stated = trial.install.findings, trial.wheels[0].stated
         warnings = sum(finding.severity == "warning" for finding in findings)
-        torch, gpus = self._request.torch, self._saved and self._saved.gpus
+        torch, saved = self._request.torch, self._saved
         wants_gpus = bool(torch and (torch.cuda or torch.rocm))
         if trial.wheels[0].name == "torch":
-            wants_gpus = bool(gpus.devices or gpus.installed) if gpus else wants_gpus or not torch
+            wants_gpus = bool(checks.gpus_of(saved)) if saved else wants_gpus or not torch
         cuda = (trial.install.cuda or "").replace(".", "")
         return (
             trial.fits,

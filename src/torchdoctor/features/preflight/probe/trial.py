@@ -100,7 +100,7 @@ def _in_python(
     if simulation.install.kind.is_imported_by(host):
         words = (w for act in acts for w in (act.kind, act.need, act.name, ",".join(act.values)))
         sure = [act.name for act in acts if act.kind == "import" and act.need == "sure"]
-        names = ["torch"] * any(act.kind == "install" for act in acts) + sure
+        names = ["torch", *sure] if any(act.kind == "install" for act in acts) else sure
         what, line = ["acts", *words], f"import {', '.join(dict.fromkeys(names)) or 'torch'}"
         line += "" if device == NO_TENSOR else f'; print(torch.ones(2, device="{device}"))'
     else:
