@@ -80,7 +80,8 @@ NUMBERS = st.lists(st.sampled_from("0129"), min_size=2, max_size=4).map(".".join
 
 
 @settings(derandomize=True, database=None)
-@given(st.sampled_from(["==", ">=", "~=", "<"]), NUMBERS, NUMBERS)
-def test_a_pin_of_plain_numbers_is_judged_as_packaging_does(operator, limit, version):
+@given(st.sampled_from(["==", ">=", "~=", "<"]), NUMBERS, NUMBERS, st.booleans())
+def test_a_pin_of_plain_numbers_is_judged_as_packaging_does(operator, limit, version, is_post):
+    version += ".post0" if is_post else ""
     expected = SpecifierSet(operator + limit).contains(version)
     assert _plainly_allows(operator + limit, version) == expected

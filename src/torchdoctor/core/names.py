@@ -14,6 +14,7 @@ _HASH = re.compile(r"(?:[-.][0-9a-f]{8}){1,8}(?=\.so(\.|$))")
 _LIBRARY = re.compile(r".+\.so(\.\d[\w.]*)?")
 
 
+@lru_cache(maxsize=4096)  # Each check asks about every library.
 def without_hash(name: str) -> str:
     """Removes the hash that a wheel or LibTorch adds to the name of a bundled library."""
     return _HASH.sub("", name)

@@ -376,12 +376,9 @@ class SymbolTable:
         return (number for number in numbers if is_at(prefix, starts[number]))
 
     def _names(self, numbers: Iterable[int], limit: int = limits.IMPORT_BYTES) -> Iterator[bytes]:
-        strings, total = self._strings, 0
+        strings, total = self._strings if isinstance(self._strings, bytes) else b"", 0
         for at in map(self._starts.__getitem__, numbers):
-            if isinstance(strings, bytes):
-                name = strings[at : strings.find(0, at)]
-            else:
-                name = self._image.string(at)
+            name = strings[at : strings.find(0, at)] if strings else self._image.string(at)
             if (total := total + len(name)) > limit:
                 raise past_limit(limit, "bytes for the names of its symbols")
             yield name

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _NATIVE = ("nvidia-", "cuda-toolkit", "triton", "pytorch-triton", "rocm")
 _NAME_EXTRAS_VERSIONS = re.compile(r"([\w.-]+)\b ?(?:\[([\w, .-]*)\])? ?\(?([^;()]*)\)? ?(?:;|$)")
 _NUMBERS = r"([0-9]{1,9}(?:\.[0-9]{1,9}){0,7})"
-_PLAIN_PIN = re.compile(rf"(==|>=|~=|<){_NUMBERS} {_NUMBERS}")
+_PLAIN_PIN = re.compile(rf"(==|>=|~=|<){_NUMBERS} {_NUMBERS}(\.post[0-9]+)?")
 
 
 @frozen
@@ -66,7 +66,11 @@ class Packages:
 
     def named(self, name: str) -> Distribution | None:
         """Finds a distribution by its canonical name."""
-        return next((d for d in self.all if d.name == name), None)
+        return self._by_name.get(name)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Distribution]:
+        return {each.name: each for each in reversed(self.all)}
 
     def owner(self, path: str) -> Distribution | None:
         """Finds the distribution that installed a library."""
@@ -88,9 +92,10 @@ class Packages:
         requirements = self._in_force(doubtful, "")
         return next(filter(None, (self._unmet(holder, r) for r in requirements)), None)
 
-    def unmet_pins_of(self, holder: Distribution) -> list[UnmetPin]:
-        """Lists the unmet pins of one package on those without libraries, and without extras."""
-        texts = (text for text in holder.requirements if not text.lower().startswith(_NATIVE))
+    def unmet_pins_of(self, holder: Distribution, name: str | None = None) -> list[UnmetPin]:
+        """Lists a package's unmet pins on those without libraries, or on one, without extras."""
+        asked = holder.requires(name) if name else holder.requirements
+        texts = (text for text in asked if not text.lower().startswith(_NATIVE))
         needed = (text for text in texts if "extra" not in text.partition(";")[2])
         doubtful = [text for text in needed if self._met(text) is None]
         return list(filter(None, (self._unmet(holder, r) for r in self._in_force(doubtful, ""))))
@@ -225,7 +230,8 @@ def _plainly_allows(specifier: str, version: str) -> bool:
     )
     if plain[1] == "~=":
         return installed >= limit and installed[: len(given) - 1] == limit[: len(given) - 1] != []
-    return {"==": installed == limit, ">=": installed >= limit, "<": installed < limit}[plain[1]]
+    is_equal = installed == limit and not plain[4]
+    return {"==": is_equal, ">=": installed >= limit, "<": installed < limit}[plain[1]]
 
 
 def _native_requirements(holder: Distribution, extra: str) -> list[str]:

@@ -26,7 +26,7 @@ class Records:
         self._owner_of_file: dict[str, Distribution | None] = {}
         self._modules: dict[Distribution, dict[str, str]] = {}
         self._sources: dict[Distribution, list[str]] = {}
-        self._pins: dict[Distribution, dict[str, UnmetPin]] = {}
+        self._pins: dict[tuple[Distribution, str], UnmetPin | None] = {}
 
     def modules_of(self, distribution: Distribution) -> dict[str, str]:
         """Maps each module's path from site-packages, without its ending, to that ending."""
@@ -49,7 +49,7 @@ class Records:
         package = self._packages.named(name)
         if package is None or not self._sources_of(package):
             return False
-        return not (self._unmet_pins(package) or self.lost_modules(package))
+        return not (self._packages.unmet_pins_of(package) or self.lost_modules(package))
 
     def lost_modules(self, package: Distribution) -> list[str]:
         """Lists the Python files of a RECORD that their folders no longer list."""
@@ -93,17 +93,15 @@ class Records:
     def unmet_pin(self, importer: str, imported: str) -> UnmetPin | None:
         """Finds what the owner of one file asks of the owner of another, and does not get."""
         holder = self.owner(importer)
-        pins = self._unmet_pins(holder) if holder else None
-        needed = self.owner(imported) if pins else None
-        return pins.get(needed.name) if pins and needed else None
+        needed = holder and self.owner(imported)
+        return self._unmet_pin(holder, needed.name) if holder and needed else None
 
     def pin_for(self, importer: str, module: str) -> UnmetPin | None:
         """Finds the unmet requirement of a file's owner that would supply a module."""
         holder, top = self.owner(importer), module.partition(".")[0]
-        pins = self._unmet_pins(holder) if holder else {}
         owners = (each for site in self._sites for each in self._owners_of(site, top))
         names = [each.name for each in owners] or [canonical(top)]
-        return next((pins[name] for name in names if name in pins), None)
+        return next(filter(None, (self._unmet_pin(holder, n) for n in names if holder)), None)
 
     def _sources_of(self, distribution: Distribution) -> list[str]:
         """Lists the paths of its Python files from site-packages, without their ending."""
@@ -113,10 +111,11 @@ class Records:
             self._sources[distribution] = [piece[piece.rfind("\n") + 1 :] for piece in pieces]
         return self._sources[distribution]
 
-    def _unmet_pins(self, holder: Distribution) -> dict[str, UnmetPin]:
-        if holder not in self._pins:
-            self._pins[holder] = {pin.name: pin for pin in self._packages.unmet_pins_of(holder)}
-        return self._pins[holder]
+    def _unmet_pin(self, holder: Distribution, name: str) -> UnmetPin | None:
+        if (holder, name) not in self._pins:
+            pins = self._packages.unmet_pins_of(holder, name)
+            self._pins[holder, name] = pins[-1] if pins else None
+        return self._pins[holder, name]
 
     def _split(self, path: str) -> tuple[str, str]:
         for site in self._sites:

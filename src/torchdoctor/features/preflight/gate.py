@@ -28,7 +28,6 @@ from torchdoctor.features.preflight.render import (
 from torchdoctor.features.preflight.request import Job
 from torchdoctor.features.preflight.stages import stages, unchecked_report
 from torchdoctor.output.reports import ReportFormat, as_json, rendered
-from torchdoctor.output.saving import save_file
 from torchdoctor.output.terminal import show_or_drop, write
 from torchdoctor.report.json import to_json
 from torchdoctor.results import NodeGroup, PreflightReport
@@ -135,6 +134,8 @@ class Gate:
             lines += closing_lines(groups, command[0] if command else None, may_run)
             show_or_drop([*lines, *(exclusion_lines(groups) if is_merged else ())], stream)
         if self.save:
+            from torchdoctor.output.saving import save_file
+
             try:
                 save_file(self.save, as_json(document()).encode("ascii"))
             except OSError as error:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -163,7 +162,9 @@ def _run_r(
     assert simulation.host is not None
     try:
         # R needs a temporary folder, and leaves it behind when it is killed.
-        with tempfile.TemporaryDirectory(prefix="torchdoctor-") as folder:
+        from tempfile import TemporaryDirectory  # A healthy job never waits for this import.
+
+        with TemporaryDirectory(prefix="torchdoctor-") as folder:
             with open(f"{folder}/trial.R", "w", encoding="utf-8") as file:
                 file.write(f"{script(_PACKAGE, 'in_r.R')}\n{call}\n")
             options = ["--no-echo", "--no-save", "--no-restore", f"--file={file.name}"]

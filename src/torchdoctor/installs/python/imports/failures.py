@@ -73,9 +73,9 @@ class Failures:
         if module.kind == "namespace" and (lost := self.of_namespace(name, module)):
             missing = (each for each in names if not self._finder.find(f"{name}.{each}", module))
             return replace(lost, error=ImportError) if next(missing, "*") != "*" else None
-        if module.kind != "source" or f"/{name.partition('.')[0]}/" in importer:
+        if module.kind != "source" or self._sources.is_standard(module.path):
             return None
-        if self._sources.is_standard(module.path):
+        if f"/{name.partition('.')[0]}/" in importer:
             return None
         if not self._records.unmet_pin(importer, module.path):
             return None

@@ -7,6 +7,7 @@ of parsing the whole.
 
 import codecs
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from torchdoctor.core import limits
@@ -26,6 +27,7 @@ _BLOCK_END = re.compile(rb"\n(?![\s#)\]}]|(?:else|elif|except|finally)\b)")
 # An `if` is known to import only with one of these in its test, or an import in a later clause.
 _MAY_HOLD = (b"version_info", b"linux", b"Linux", b"posix", b"!=", b"not ")
 _LOGICAL_LINE = re.compile(rb"(?:[^\n\\(]|\\\r?\n|\([^)]*\))*")
+_FUNCTION = re.compile(rb"\n( {1,40})(?:async )?def .*(?:\n[\r\n]*\1[ )].*)+")
 _COMMENT = re.compile(rb"#[^\n]*")
 
 _STRING_OR_COMMENT = (
@@ -125,7 +127,17 @@ def _items(listed: str) -> list[list[str]]:
 
 
 def _parsed(text: bytes, setting: Setting) -> Block:
-    try:
-        return parse(text.decode(errors="replace"), Reader(setting))
-    except Unreadable:  # Leaving out what it imports claims nothing.
-        return ()
+    """Functions are most of a long block, so it is tried without their bodies first."""
+    is_affordable = len(text) <= limits.PARSED_BYTES
+    for each in dict.fromkeys([_FUNCTION.sub(_emptied, text), text] if is_affordable else []):
+        with suppress(Unreadable):
+            return parse(each.decode(errors="replace"), Reader(setting))
+    return ()  # Leaving out what it imports claims nothing.
+
+
+def _emptied(function: re.Match[bytes]) -> bytes:
+    """Keeps the number of lines. What opens or closes a string is not a whole function."""
+    text = function[0]
+    if text.count(b'"""') % 2 or text.count(b"'''") % 2:
+        return text
+    return b"\n" * text.count(b"\n") + function[1] + b"def _(): pass"
