@@ -3,6 +3,7 @@
 import pytest
 
 from fixtures import founding
+from fixtures.builder import run
 from fixtures.founding import CUDART
 from torchdoctor.installs.python.preloading import Preload, read_preloading
 
@@ -104,6 +105,34 @@ def test_missing_core_module_is_an_incomplete_install(shell, env):
     next(env.torch.glob("_C.*")).unlink()
     assert shell.run(env.python, "-B", "-c", "import torch").returncode
     assert shell.scan(env.root).problems == ["error incomplete-install"]
+
+
+def purge(folder):
+    """Leaves the folders, as a purge of scratch space does."""
+    run("find", folder, "-type", "f", "-delete")
+
+
+def test_a_purge_that_leaves_only_folders_is_an_incomplete_install(shell, env):
+    purge(env.site)
+    assert "AttributeError" in shell.run(env.python, "-c", "import torch; torch.os").stderr
+    for path in (env.root, env.python, env.site, env.torch):
+        report = shell.scan(path)
+        assert (roots(report), report.problems) == ([str(env.torch)], ["error incomplete-install"])
+        assert report.command("incomplete-install").endswith(" torch==2.7.1")
+
+
+@pytest.mark.parametrize("is_whole_purge", [True, False])
+def test_a_purged_copy_does_not_hide_a_later_one(shell, build, env, is_whole_purge):
+    purged = founding.python_torch(build, "purged")
+    (purged.torch / "__init__.py").unlink()
+    (record,) = purged.site.glob("torch-*.dist-info/RECORD")
+    record.write_text(record.read_text() + "torch/__init__.py,,\n")
+    if is_whole_purge:
+        purge(purged.site)
+    shell.env["PYTHONPATH"] = purged.site
+    assert shell.run(env.python, "-B", "-c", PATH_OF_TORCH).stdout == str(env.torch)
+    report = shell.scan(env.python)
+    assert (roots(report), report.problems) == ([str(env.torch)], [])
 
 
 def test_host_of_another_kind_opens_the_main_library_only(shell, env):

@@ -97,6 +97,37 @@ def test_a_users_own_package_under_debians_python(shell, build, env):
     assert " --user --break-system-packages " in reinstalled(shell, python, site)
 
 
+@pytest.mark.real
+def test_pip_gets_past_a_lost_record(shell, env):
+    run(env.python, "-m", "ensurepip")
+    next(env.torch.glob("_C.*")).unlink()
+    next(env.site.glob("torch-*.dist-info/RECORD")).unlink()
+    refused = paste(shell, f"{env.python} -m pip install --force-reinstall --no-deps torch")
+    assert refused.returncode and "RECORD" in refused.stderr
+    fails = failure_of(shell, env.python, "-B", "-c", "import torch")
+    (line,) = follow(shell, env.root, fails=fails)
+    assert " --ignore-installed --no-deps " in line
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_purged_torch_comes_back_with_what_it_requires(shell, env, installer):
+    run("find", env.site, "-type", "f", "-delete")
+    if installer == "uv":
+        with_installers(shell)
+    fails = failure_of(shell, env.python, "-B", "-c", "import torch; torch.__file__.strip()")
+    (line,) = follow(shell, env.root, fails=fails)
+    assert line.startswith("uv ") == (installer == "uv")
+
+
+def test_a_purged_torch_of_condas_goes_back_to_conda(shell, build, env):
+    run("find", env.site, "-type", "f", "-delete")
+    (env.root / "pyvenv.cfg").rename(env.root / "bin/pyvenv.cfg")
+    listing = {"files": [str(env.site.relative_to(env.root) / "torch-2.7.1.dist-info/METADATA")]}
+    build.file(env.root / "conda-meta/pytorch-2.7.1-cpu_0.json", json.dumps(listing))
+    assert " pytorch=2.7.1=cpu_0" in shell.scan(env.torch).command("incomplete-install")
+
+
 def test_no_password_reaches_a_report(shell, env):
     origin = {"url": "https://me:secret@example.org/torch-2.7.1-py3-none-any.whl"}
     (damaged(env) / "direct_url.json").write_text(json.dumps(origin))

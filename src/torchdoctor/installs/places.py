@@ -6,6 +6,7 @@ Asking each kind of install about every folder would cost a file server a dozen 
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import filter as matching
 from typing import NamedTuple
 
@@ -108,11 +109,11 @@ def torches_in(world: World, place: str) -> list[Install]:
         found = [install for kind in KINDS for install in kind.in_environment(world, place)]
         found += filter(None, (_recognised(world, path) for path in held))
         if found:
-            return found
+            return [_with_version(view, each) for each in found]
     own = _recognised(world, place)
     if own is None and not is_environment:
         own = _recognised(world, f"{place}/torch")
-    return [own] if own and not _is_r_source(view, own) else []
+    return [_with_version(view, own)] if own and not _is_r_source(view, own) else []
 
 
 def purged_installs(world: World, place: str) -> Iterator[Install]:
@@ -122,10 +123,9 @@ def purged_installs(world: World, place: str) -> Iterator[Install]:
         view.is_folder(f"{place}/Meta") or _dangles(view, place)
     ):
         yield Install(R_TORCH, place, f"{lib}/liblantern.so", lib, homes=(place,), package=place)
-    for site in (place, *site_folders(world.view, place)):
-        for record in list(world.view.glob(site, "torch-*.dist-info"))[:1]:
+    for site in (place, *site_folders(view, place)):
+        if version := _recorded_version(view, site):
             root = f"{site}/torch"
-            version = os.path.basename(record).removeprefix("torch-").removesuffix(".dist-info")
             main, own = f"{root}/lib/libtorch.so", (site,)
             yield Install(PYTORCH, root, main, f"{root}/lib", version, homes=own, editable=own)
 
@@ -164,6 +164,18 @@ def project_around(place: str) -> str | None:
 
 def _recognised(world: World, folder: str) -> Install | None:
     return next(filter(None, (kind.recognise(world, folder, folder) for kind in KINDS)), None)
+
+
+def _with_version(view: FileView, install: Install) -> Install:
+    """Names the release of a PyTorch that has lost its version.py."""
+    if install.kind is not PYTORCH or install.version:
+        return install
+    return replace(install, version=_recorded_version(view, os.path.dirname(install.root)))
+
+
+def _recorded_version(view: FileView, site: str) -> str | None:
+    record = next(view.glob(site, "torch-*.dist-info"), None)
+    return record and os.path.basename(record).removeprefix("torch-").removesuffix(".dist-info")
 
 
 def _is_r_source(view: FileView, install: Install) -> bool:

@@ -45,6 +45,8 @@ class PackageAction(Action):
     into: str | None = None  # A folder of PYTHONPATH, which gets these packages and no others.
     only_fetches: bool = False  # conda stops once the packages are in its cache.
     replaces: tuple[str, ...] = ()  # These packages, which hold the same files, are removed.
+    overwrites: bool = False  # pip cannot remove the old copy first, for lack of its RECORD.
+    with_requirements: bool = False  # `again` also goes for all that the packages require.
 
     @property
     def line(self) -> str:
@@ -88,9 +90,10 @@ class PackageAction(Action):
 
     def _with_pip(self) -> tuple[str, ...]:
         is_built = self.form in ("source", "folder", "editable")
+        is_alone = self.again and not self.with_requirements
         options = [
-            (self.again, ["--force-reinstall"]),
-            (self.again or self.into or self.form == "editable", ["--no-deps"]),
+            (self.again, ["--ignore-installed" if self.overwrites else "--force-reinstall"]),
+            (is_alone or self.into or self.form == "editable", ["--no-deps"]),
             (self.into and self.installer.program == "uv", ["--target", self.into or ""]),
             (self.upgrade, self._upgrading),
             # A wheel in the cache may have been built against the torch that was here before.

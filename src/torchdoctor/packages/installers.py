@@ -121,9 +121,10 @@ class Installers:
         into = package.site if self.hiding_entries(package.site) else None
         skips_cache = is_damaged and installer.program == "uv"
         form: Form = "folder" if origin and self._view.is_folder(origin) else "any"
-        return PackageAction(
+        action = PackageAction(
             installer, (wanted,), index, form=form, again=True, skips_cache=skips_cache, into=into
         )
+        return self._past_a_lost_record(package, action)
 
     def reinstall_file(self, path: str) -> tuple[str, PackageAction] | None:
         """Names the package that installed a library, and reinstalls it."""
@@ -173,9 +174,29 @@ class Installers:
         return os.path.dirname(os.path.dirname(self._python.path)) if self._python else None
 
     def _conda_of(self, package: Distribution | None) -> CondaEnvironment | None:
-        if package is None or package.installer != "conda":
+        if package and package.installer == "conda":
+            return environment_of(self._view, package.site)
+        if package is None or not self._is_purged(package):
             return None
-        return environment_of(self._view, package.site)
+        conda = environment_of(self._view, package.site)
+        return conda if conda and conda.owner(f"{package.folder}/METADATA") else None
+
+    def _is_purged(self, package: Distribution) -> bool:
+        """Tells whether its .dist-info is empty, as a purge of scratch space leaves it."""
+        paths = (f"{package.folder}/{name}" for name in ("METADATA", "RECORD"))
+        return package.folder.endswith(".dist-info") and not any(map(self._view.exists, paths))
+
+    def _past_a_lost_record(self, package: Distribution, again: PackageAction) -> PackageAction:
+        """Adapts a reinstall to what is left of the package's .dist-info."""
+        is_pip = again.installer.program == "pip"
+        if not self._is_purged(package):
+            is_lost = package.folder.endswith(".dist-info") and not package.record
+            return replace(again, overwrites=is_pip and is_lost)
+        if package.name != "torch":
+            return again
+        # What torch requires is as old as torch. pip takes a purged package for an absent one, and
+        # uv stops at it unless it is forced.
+        return replace(again, again=not is_pip, with_requirements=True)
 
     def _relink(
         self, conda: CondaEnvironment, package: CondaPackage, skips_cache: bool

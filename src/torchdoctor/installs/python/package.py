@@ -298,7 +298,9 @@ def on_search_path(world: World, host: Host | None) -> Install | None:
     view = world.view
     places = host.imports.redirects.get("torch", ()) if host.imports else ()
     folders = [f"{folder}/torch" for folder in host.search_path]
+    # Python passes over a folder with no __init__.py, unless it finds no other.
     copies = view.distinct(folder for folder in folders if _is_package(view, folder))
+    copies = copies or [folder for folder in folders if _is_purged(view, folder)][:1]
     install = _redirected(world, places) or (_describe(world, copies[0]) if copies else None)
     if install is None:
         return None
@@ -327,14 +329,15 @@ def _way_back(view: FileView, install: Install, host: Host, is_redirected: bool)
 
 
 def _in_folder(world: World, folder: str) -> Install | None:
-    """Takes a whole package, or the built half of an editable one."""
+    """Takes a whole package, the built half of an editable one, or what a purge has left."""
     view = world.view
     if _is_package(view, folder):
         return _describe(world, folder)
     if os.path.basename(folder) != "torch" or not view.is_folder(folder):
         return None
     redirects = scikit_build_redirects(view, os.path.dirname(folder), "torch")
-    return _redirected(world, redirects.get("torch", ()))
+    editable = _redirected(world, redirects.get("torch", ()))
+    return editable or (_describe(world, folder) if _is_purged(view, folder) else None)
 
 
 def _redirected(world: World, places: Sequence[str]) -> Install | None:
@@ -374,18 +377,18 @@ def _build_again(simulation: Simulation) -> Remedy | None:
 
 
 def _is_package(view: FileView, folder: str) -> bool:
-    if os.path.basename(folder) != "torch":
+    if os.path.basename(folder) != "torch" or not view.is_file(f"{folder}/__init__.py"):
         return False
-    if not view.is_file(f"{folder}/__init__.py"):
-        return view.is_folder(f"{folder}/lib") and _had_init(view, os.path.dirname(folder))
     return view.is_file(f"{folder}/version.py") or view.is_folder(f"{folder}/lib")
 
 
-def _had_init(view: FileView, site: str) -> bool:
-    """Tells a torch that a purge has struck from the built half of an editable one."""
-    records = view.glob(site, "torch-*.dist-info/RECORD")
-    texts = (view.raw_text(record, limits.RECORD_BYTES) for record in records)
-    return any("\ntorch/__init__.py," in text for text in texts)
+def _is_purged(view: FileView, folder: str) -> bool:
+    """Tells whether a torch with no __init__.py had one, by a RECORD that lists it or is lost."""
+    if not view.is_folder(f"{folder}/lib"):
+        return False
+    records = view.glob(os.path.dirname(folder), "torch-*.dist-info")
+    texts = (view.raw_text(f"{record}/RECORD", limits.RECORD_BYTES) for record in records)
+    return any(not text or "\ntorch/__init__.py," in text for text in texts)
 
 
 def _describe(world: World, folder: str, sources: str | None = None) -> Install:
