@@ -10,6 +10,7 @@ import pytest
 
 from fixtures import founding
 from tests.interpreters import assert_starts_as_modelled, imported_file, modelled
+from torchdoctor.machine.local import python_user_base
 
 VERSION = "{}.{}".format(*sys.version_info)
 
@@ -46,6 +47,13 @@ def test_user_site_can_be_turned_off(shell, build, env, setting):
     site = build.file(f"home/.local/lib/python{VERSION}/site-packages/a.py").parent
     shell.env |= {"HOME": build.folder / "home", "PYTHONNOUSERSITE": setting}
     assert (str(site) in assert_starts_as_modelled(shell, env.python).path) == (setting != "1")
+
+
+@pytest.mark.parametrize("variables", [{}, {"HOME": ""}, {"HOME": "/a"}, {"PYTHONUSERBASE": "/b"}])
+def test_user_base_is_pythons_own_with_or_without_a_home(shell, variables):
+    settings = (f"{name}={value}" for name, value in variables.items())
+    real = shell.run("env", "-u", "HOME", *settings, sys.executable, "-m", "site", "--user-base")
+    assert real.stdout == f"{python_user_base(variables)}\n"
 
 
 @pytest.mark.parametrize(

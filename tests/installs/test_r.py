@@ -1,5 +1,8 @@
 """Finding R torch, and loading it as R does."""
 
+import os
+import pwd
+
 import pytest
 
 from fixtures import founding
@@ -185,6 +188,19 @@ def test_without_r_the_report_says_so(shell, build):
     report = shell.scan(founding.r_torch(build))
     assert report.problems == ["error missing-library"]
     assert "R was not found" in report.text("wrong-host")
+
+
+@pytest.mark.parametrize("unset", [[], ["HOME"]])
+def test_without_r_a_remedy_names_a_real_folder(shell, build, unset):
+    torch = founding.r_torch(build, imports="cli")
+    build.file(torch / "R/torch")
+    build.file(torch / "NAMESPACE")
+    build.file(torch / "Meta/features.rds")
+    (torch / "lib/liblantern.so").unlink()
+    shell.env |= {"PATH": "/absent", "HOME": build.folder / "home"}
+    home = pwd.getpwuid(os.getuid()).pw_dir if unset else shell.env["HOME"]
+    line = shell.scan(torch, unset=unset).command("incomplete-install")
+    assert line.startswith(f"mkdir -p {home}/R/library && export R_LIBS={home}/R/library")
 
 
 def test_paths_from_an_unset_or_listed_variable_name_the_install(shell, build, torch):

@@ -13,6 +13,7 @@ from torchdoctor.installs.launch.command import follow_command
 from torchdoctor.installs.r.jobs.acts import LoadPackage
 from torchdoctor.installs.r.jobs.run import follow
 from torchdoctor.installs.world import make_world
+from torchdoctor.machine.local import with_home
 
 pytestmark = pytest.mark.real
 
@@ -60,6 +61,13 @@ def test_the_parser_makes_the_trees_that_r_makes(build):
     assert len(trees) == len(files) > 200
     assert trees[-len(NOT_R) - 1] != "error"
     assert [path for path, tree in zip(files, trees, strict=True) if spell_file(path) != tree] == []
+
+
+@pytest.mark.parametrize("variables", [{}, {"HOME": ""}, {"HOME": "/a"}])
+def test_a_tilde_is_expanded_as_in_r_with_or_without_a_home(variables):
+    settings = (f"{name}={value}" for name, value in variables.items())
+    real = execute("env", "-u", "HOME", *settings, "Rscript", "-e", 'cat(path.expand("~/x"))')
+    assert real.stdout == with_home(variables, "~/x")
 
 
 class Both:

@@ -14,7 +14,7 @@ from torchdoctor.fs.disk import Disk
 from torchdoctor.fs.view import FileView
 from torchdoctor.loader.settings import System
 from torchdoctor.machine.facts import LiveProcess, SavedNode
-from torchdoctor.machine.local import read_node
+from torchdoctor.machine.local import read_node, with_home
 from torchdoctor.machine.modules import Modules
 from torchdoctor.machine.saved import read_document, recorded_variables
 from torchdoctor.machine.sites import site_of
@@ -121,5 +121,4 @@ def on_path(world: World, name: str) -> Iterator[str]:
 
 def expand_home(world: World, path: str) -> str:
     """Replaces a leading ~ with the world's HOME, which need not be this process's."""
-    home = world.env.get("HOME")
-    return home + path[1:] if home and (path == "~" or path.startswith("~/")) else path
+    return with_home(world.env, path)

@@ -6,7 +6,6 @@ import re
 import resource
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 
 from torchdoctor.core.errors import raise_if_system_failure
 from torchdoctor.fs.view import FileView
@@ -56,12 +55,25 @@ def operating_system(view: FileView) -> str | None:
     return match[1].strip().strip("\"'") if match else None
 
 
+def with_home(env: Mapping[str, str], path: str) -> str:
+    """Replaces a leading ~. Where HOME is unset, R, Python and bash all take the account's home."""
+    if path != "~" and not path.startswith("~/"):
+        return path
+    if "HOME" in env:
+        return env["HOME"] + path[1:] or "/"
+    return account.pw_dir + path[1:] if (account := _account()) else path
+
+
+def python_user_base(env: Mapping[str, str]) -> str:
+    """Gives the prefix that `pip install --user` writes to."""
+    return env.get("PYTHONUSERBASE") or with_home(env, "~/.local")
+
+
 def read_invocation(*environments: Mapping[str, str]) -> Invocation:
     """Describes this process's command and user, for a ticket that quotes these environments."""
     names = [os.environ.get(variable, "") for variable in ("USER", "LOGNAME", "SLURM_JOB_USER")]
     account_home = None
-    with suppress(KeyError):  # A container may have no entry for its user.
-        account = pwd.getpwuid(os.getuid())
+    if account := _account():
         names.append(account.pw_name)
         account_home = account.pw_dir
     own, recorded = os.environ.get("HOME", ""), [env.get("HOME", "") for env in environments]
@@ -75,3 +87,10 @@ def read_invocation(*environments: Mapping[str, str]) -> Invocation:
         recorded_homes=tuple(recorded),
         real_paths={home: os.path.realpath(home) for home in homes},
     )
+
+
+def _account() -> pwd.struct_passwd | None:
+    try:
+        return pwd.getpwuid(os.getuid())
+    except KeyError:  # A container may have no entry for its user.
+        return None

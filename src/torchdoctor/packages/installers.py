@@ -10,6 +10,7 @@ from typing import cast
 from torchdoctor.core.actions import entries_of
 from torchdoctor.core.values import frozen
 from torchdoctor.fs.view import FileView
+from torchdoctor.machine.local import python_user_base, with_home
 from torchdoctor.packages.actions import Form, Installer, PackageAction, Program, Removal
 from torchdoctor.packages.conda import CondaEnvironment, CondaPackage, environment_of
 from torchdoctor.packages.environment import Packages
@@ -243,7 +244,7 @@ class Installers:
 
     def _uv(self, python: Python) -> Installer | None:
         # uv's own installer puts it in ~/.local/bin, which a batch job's PATH may lack.
-        places = [f"{self._prefix}/bin/uv", f"{self._env.get('HOME', '')}/.local/bin/uv"]
+        places = [f"{self._prefix}/bin/uv", with_home(self._env, "~/.local/bin/uv")]
         uv = _program(self._view, self._env, "uv", places)
         return Installer("uv", (uv, "pip"), ("--python", python.path)) if uv else None
 
@@ -270,7 +271,7 @@ class Installers:
         return marked and not self._is_virtual
 
     def _is_user_site(self, site: str) -> bool:
-        base = self._env.get("PYTHONUSERBASE") or f"{self._env.get('HOME', '')}/.local"
+        base = python_user_base(self._env)
         is_own = self._prefix is not None and self._view.contains(f"{self._prefix}/lib", site)
         return not (is_own or self._is_virtual) and self._view.contains(f"{base}/lib", site)
 

@@ -9,6 +9,7 @@ from torchdoctor.installs.model import ImportSystem
 from torchdoctor.installs.python.base_python import LIB_FOLDERS, BasePython, VirtualEnvironment
 from torchdoctor.installs.python.editables import Finder, Redirects, read_finder
 from torchdoctor.installs.world import World
+from torchdoctor.machine.local import python_user_base
 
 # These are compiled only in an environment that has such code.
 _PLAIN_ADDITION = (
@@ -65,8 +66,7 @@ class _StartUp:
         has_user_site = inherits and self._env.get("PYTHONNOUSERSITE", "0") in ("", "0")
         sites = list(self._sites_of(environment.root, True)) if environment else []
         if has_user_site:
-            home = self._env.get("HOME", "/nonexistent")
-            user = self._env.get("PYTHONUSERBASE") or f"{home}/.local"
+            user = python_user_base(self._env)
             sites.append(f"{user}/lib/python{self._base.version}/site-packages")
         prefixes = [self._base.prefix] if inherits else []
         if has_user_site and "RPM_BUILD_ROOT" not in self._env:

@@ -27,6 +27,7 @@ from torchdoctor.installs.python.wheels.request import WheelRequest
 from torchdoctor.installs.python.wheels.requirements import Needs, needs_of, requires_torch
 from torchdoctor.installs.world import Arrival, World
 from torchdoctor.loader.settings import System
+from torchdoctor.machine.local import python_user_base
 from torchdoctor.packages.wheel_files import WheelFile
 from torchdoctor.packages.wheels import Distribution, above_torch, canonical, distributions
 
@@ -116,8 +117,7 @@ def _site_for(request: WheelRequest, wheel: WheelFile) -> str:
     action = request.installers.install(wheel.path, beside=request.packages.named(wheel.name))
     is_closed = view.is_folder(site) and not view.disk.is_writable(view.real(site))
     if "--user" in action.installer.destination or (is_closed and not environment):
-        base = world.env.get("PYTHONUSERBASE") or f"{world.env.get('HOME', '')}/.local"
-        return f"{base}/lib/python{python.version}/site-packages"
+        return f"{python_user_base(world.env)}/lib/python{python.version}/site-packages"
     return site
 
 

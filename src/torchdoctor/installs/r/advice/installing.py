@@ -108,7 +108,7 @@ class Advice:
         if library is None:
             library = self._personal_library
             first.append(InShell(command("mkdir", "-p", library)))
-            if own in libraries and not self._comes_before(library, own):
+            if self._host is None or (own in libraries and not self._comes_before(library, own)):
                 first.append(Prepend("R_LIBS", library))
         options = []
         if library not in self._plain.libraries[:1]:
@@ -126,8 +126,10 @@ class Advice:
     def _personal_library(self) -> str:
         """The first of R_LIBS_USER, which R leaves out of its libraries until it exists."""
         variables, host = self._session.variables, self._host
+        if host is None:  # That folder is named after R's release, so R_LIBS has to name another.
+            return self._view.absolute(expand_home(self._world, "~/R/library"))
         platform = variables.get("R_PLATFORM", "unknown")
-        minor = dotted(numbers(host.version or "")[:2]) if host else ""
+        minor = dotted(numbers(host.version or "")[:2])
         stated = variables.get("R_LIBS_USER", "").partition(":")[0]
         is_usual = stated in ("", "NULL") or "%" in stated
         path = f"~/R/{platform}-library/{minor}" if is_usual else stated

@@ -9,6 +9,7 @@ from torchdoctor.core.versions import natural_order
 from torchdoctor.installs.model import Host
 from torchdoctor.installs.r.jobs.acts import Session
 from torchdoctor.installs.world import World
+from torchdoctor.machine.local import with_home
 
 _LONGEST_PLATFORM = 100
 _BRACE = re.compile(r"\$?\{|\}")
@@ -78,8 +79,7 @@ class State:
 
     def with_home(self, text: str) -> str:
         """Replaces a leading ~."""
-        home = self.variables.get("HOME")
-        return home + text[1:] if home and (text == "~" or text.startswith("~/")) else text
+        return with_home(self.variables, text)
 
     def glob(self, pattern: str) -> list[str]:
         """Lists what a pattern matches."""
