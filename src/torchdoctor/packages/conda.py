@@ -14,6 +14,8 @@ _HEAD_BYTES, _ENTRY_BYTES = 1 << 16, 1 << 12
 # A token in the path, or a user and password before the host, must not reach a report.
 _CREDENTIALS = re.compile(r"/t/[^/]+(?=/)|(?<=://)[^/]*@")
 
+_Match = tuple[str, re.Match[str]]  # A listing's path, and what was found in it.
+
 
 @frozen
 class CondaPackage:
@@ -44,21 +46,17 @@ class CondaEnvironment:
 
     def owner(self, path: str) -> CondaPackage | None:
         """Finds the package that installed a file, whether or not the file is still there."""
-        return next((package for package, _ in self.search(self._pattern(path))), None)
+        return next((self._package(listing) for listing, _ in self._entries(path, '"')), None)
 
     def recorded_size(self, path: str) -> int | None:
         """Gives the size that a file had when it was installed."""
-        entry = rf'{self._pattern(path)}",[^{{}}]{{0,{_ENTRY_BYTES}}}"size_in_bytes": ?(\d{{1,18}})'
-        texts = (self._view.raw_text(listing, limits.RECORD_BYTES) for listing in self._listings)
-        found = next(filter(None, (re.search(f'"_path": ?"{entry}', text) for text in texts)), None)
-        return int(found[1]) if found else None
+        size = rf'",[^{{}}]{{0,{_ENTRY_BYTES}}}"size_in_bytes": ?(\d{{1,18}})'
+        return next((int(found[1]) for _, found in self._entries(path, size, '"_path": ?')), None)
 
     def search(self, pattern: str) -> Iterator[tuple[CondaPackage, re.Match[str]]]:
         """Yields each package that lists a path which a regular expression matches."""
-        entry = re.compile(f'"{pattern}"')
-        for listing in self._listings:
-            if found := entry.search(self._view.raw_text(listing, limits.RECORD_BYTES)):
-                yield self._package(listing), found
+        for listing, found in self._matches(f'"{pattern}"', self._listings):
+            yield self._package(listing), found
 
     @cached_property
     def makers(self) -> list[str]:
@@ -74,10 +72,20 @@ class CondaEnvironment:
             each for each in listings if len(parts := _parts(each)) == 3 and parts[0][:1] != "-"
         ]
 
-    def _pattern(self, path: str) -> str:
+    def _entries(self, path: str, after: str, before: str = "") -> Iterator[_Match]:
+        """Finds a file's path between two patterns, in the listings that are likeliest first.
+
+        The listings come to many megabytes, and a path mostly has its package's name or version.
+        """
         folder, name = os.path.split(self._view.absolute(path))
-        real = f"{self._view.real(folder)}/{name}"
-        return re.escape(os.path.relpath(real, self._view.real(self.prefix)))
+        below = os.path.relpath(f"{self._view.real(folder)}/{name}", self._view.real(self.prefix))
+        listings = sorted(self._listings, key=lambda e: all(p not in below for p in _parts(e)[:2]))
+        return self._matches(f'{before}"{re.escape(below)}{after}', listings)
+
+    def _matches(self, pattern: str, listings: list[str]) -> Iterator[_Match]:
+        for listing in listings:
+            if found := re.search(pattern, self._view.raw_text(listing, limits.RECORD_BYTES)):
+                yield listing, found
 
     def _package(self, listing: str) -> CondaPackage:
         name, version, build = _parts(listing)

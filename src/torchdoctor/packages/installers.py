@@ -85,16 +85,13 @@ class Installers:
     def complete_torch(self) -> PackageAction:
         """Asks for the torch that is there, which makes an installer add what it requires."""
         torch = self._torch
-        if torch is None or torch.source_tree or self.hiding_entries(torch.site):
+        if torch is None:
+            return self.install("torch")
+        if torch.source_tree or self.hiding_entries(torch.site):
             # Such a torch is not the installer's own, which would fetch another in its place.
-            pins = (
-                [*self._packages.unmet_pins(), *self._packages.unmet_pins_of(torch)]
-                if torch
-                else []
-            )
-            return self.install(
-                *dict.fromkeys(pin.wanted for pin in pins) or ["torch"], beside=torch
-            )
+            pins = (*self._packages.unmet_pins(), *self._packages.unmet_pins_of(torch))
+            wanted = dict.fromkeys(pin.wanted for pin in pins) or ["torch"]
+            return self.install(*wanted, beside=torch)
         extra_index = index_of(torch.name, torch.version) if ".dev" in torch.version else None
         return self.install(f"torch=={torch.version}", extra_index=extra_index)
 
@@ -109,7 +106,7 @@ class Installers:
             paths = [self._view.link_end(path), path] if path else []
             owners = map(conda.owner, [*paths, f"{package.folder}/METADATA"])
             if owner := next(filter(None, owners), None):
-                return self._relink(conda, owner, is_damaged)
+                return relink(self._view, self._env, conda, owner, is_damaged)
         origin = package.origin
         if origin and "://" in origin:
             wanted, index = f"{package.name} @ {origin}", None
@@ -133,7 +130,7 @@ class Installers:
             return package.name, self.reinstall(package, path)
         conda = environment_of(self._view, os.path.dirname(path))
         if conda and (owner := conda.owner(self._view.link_end(path)) or conda.owner(path)):
-            return owner.name, self._relink(conda, owner, self._view.exists(path))
+            return owner.name, relink(self._view, self._env, conda, owner, self._view.exists(path))
         return None
 
     def is_as_installed(self, path: str) -> bool:
@@ -198,14 +195,6 @@ class Installers:
         # What torch requires is as old as torch. pip takes a purged package for an absent one, and
         # uv stops at it unless it is forced.
         return replace(again, again=not is_pip, with_requirements=True)
-
-    def _relink(
-        self, conda: CondaEnvironment, package: CondaPackage, skips_cache: bool
-    ) -> PackageAction:
-        installer = conda_installer(self._view, self._env, conda)
-        return PackageAction(
-            installer, (package.exact,), package.channel, again=True, skips_cache=skips_cache
-        )
 
     def _conda_spec(self, conda: CondaEnvironment, requirement: str) -> str | None:
         parts = _NAME_AND_REST.fullmatch(requirement)
@@ -274,6 +263,18 @@ class Installers:
         base = python_user_base(self._env)
         is_own = self._prefix is not None and self._view.contains(f"{self._prefix}/lib", site)
         return not (is_own or self._is_virtual) and self._view.contains(f"{base}/lib", site)
+
+
+def relink(
+    view: FileView,
+    env: Mapping[str, str],
+    conda: CondaEnvironment,
+    package: CondaPackage,
+    skips_cache: bool = False,
+) -> PackageAction:
+    """Has conda write the very same build again, from the channel that it came from."""
+    installer, specs = conda_installer(view, env, conda), (package.exact,)
+    return PackageAction(installer, specs, package.channel, again=True, skips_cache=skips_cache)
 
 
 def conda_installer(view: FileView, env: Mapping[str, str], conda: CondaEnvironment) -> Installer:

@@ -117,7 +117,7 @@ def from_source(installers: Installers, package: Distribution) -> Action:
         again = installers.reinstall(package)
         if again.form == "folder":
             return again
-        if again.requirements[0].startswith(f"{package.name} @"):
+        if "://" in origin and not again.installer.is_conda:
             return replace(again, form="source")
     wanted = f"{package.name}=={package.version.partition('+')[0]}"
     return installers.install(wanted, form="source", again=True)

@@ -55,7 +55,7 @@ def defect_of(
         evidence = Evidence("missing", f"{os.path.dirname(home)}/lib/python{base.version}/os.py")
     else:
         return None
-    return Explanation(_relink(world, environment, wanted), cause, (evidence,))
+    return Explanation(_attach_again(world, environment, wanted), cause, (evidence,))
 
 
 def _has_other_library(world: World, base: BasePython) -> bool:
@@ -67,17 +67,17 @@ def _has_other_library(world: World, base: BasePython) -> bool:
 
 def _reinstall_in_conda(world: World, path: str, base: BasePython) -> Remedy:
     from torchdoctor.packages.actions import PackageAction
-    from torchdoctor.packages.installers import conda_installer
+    from torchdoctor.packages.installers import conda_installer, relink
 
     conda = CondaEnvironment(world.view, os.path.dirname(os.path.dirname(path)))
-    python = conda.named("python")
+    if python := conda.named("python"):
+        return Remedy("reinstall it", action=relink(world.view, world.env, conda, python))
     wanted = f"python={base.version.rstrip('t')}" if base.version else "python"
     installer = conda_installer(world.view, world.env, conda)
-    wanted, channel = (python.exact, python.channel) if python else (wanted, None)
-    return Remedy("reinstall it", action=PackageAction(installer, (wanted,), channel, again=True))
+    return Remedy("reinstall it", action=PackageAction(installer, (wanted,), again=True))
 
 
-def _relink(world: World, environment: VirtualEnvironment, version: str | None) -> Remedy:
+def _attach_again(world: World, environment: VirtualEnvironment, version: str | None) -> Remedy:
     """venv keeps the packages of a folder that it is run on again, but also any old links."""
     root, name = environment.root, f"python{version or 3}"
     links = [f"{root}/bin/{link}" for link in dict.fromkeys(["python", "python3", name])]
