@@ -206,9 +206,9 @@ class _Builder:
 
     def _instance(self, kind: Any, values: Mapping[str, Any], place: str) -> Any:
         fields = {each.name: each for each in dataclasses.fields(kind)}
-        for key in values.keys() - fields.keys():
+        if unknown := [key for key in values if key not in fields]:
             known = f"Known keys: {', '.join(fields)}"
-            raise self.complain(Flaw("unknown", place, key, "is unknown", (known,)))
+            raise self.complain(Flaw("unknown", place, unknown[0], "is unknown", (known,)))
         for key, each in fields.items():
             if key not in values and each.default is dataclasses.MISSING:
                 raise self.complain(Flaw("missing", place, key, "is missing"))

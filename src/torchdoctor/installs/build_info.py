@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 
 from torchdoctor.core.names import is_torch_library, major, stem
 from torchdoctor.elf.file import ElfFile, ElfStore
@@ -13,6 +14,18 @@ from torchdoctor.loader.objects import LoadedObject
 def links_to_torch(elf: ElfFile) -> bool:
     """Tells whether a file names one of torch's libraries as a direct dependency."""
     return any(is_torch_library(os.path.basename(name)) for name in elf.linkage.needed)
+
+
+def needs_first(store: ElfStore, paths: Iterable[str]) -> Iterator[str]:
+    """Orders some libraries so that each comes after those among them that it needs."""
+    linkages = {path: elf.linkage if (elf := store.find(path)) else None for path in paths}
+    while linkages:
+        waiting = {os.path.basename(path) for path in linkages}
+        waiting |= {each.soname for each in linkages.values() if each and each.soname}
+        ready = [p for p, each in linkages.items() if not each or waiting.isdisjoint(each.needed)]
+        for path in ready or list(linkages):  # Libraries that need each other have no order.
+            del linkages[path]
+            yield path
 
 
 def build_version(view: FileView, root: str) -> tuple[str | None, str | None]:

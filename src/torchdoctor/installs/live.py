@@ -14,8 +14,10 @@ from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.findings import Skipped
 from torchdoctor.core.names import is_torch_library
 from torchdoctor.core.text import count, listing
+from torchdoctor.installs.build_info import needs_first
 from torchdoctor.installs.discovery import at_path
 from torchdoctor.installs.job import Job
+from torchdoctor.installs.launch.python import heeded_variables
 from torchdoctor.installs.model import Host, Install, LiveStart, Simulation
 from torchdoctor.installs.plain import single_file
 from torchdoctor.installs.python.interpreter import is_python, named_python
@@ -99,6 +101,7 @@ class _Mapped:
 
     def __init__(self, world: World, process: LiveProcess, install: Install) -> None:
         self._view = view = world.view
+        self._store = world.store
         files = {path: elf for path in process.libraries if (elf := world.store.find(path))}
         by_name = {os.path.basename(path): path for path in files}
         by_name |= {elf.linkage.soname: path for path, elf in files.items() if elf.linkage.soname}
@@ -115,7 +118,7 @@ class _Mapped:
         """Gives the calls to make before the install's own, and those to make after them."""
         needed = {need for needs in self._needs.values() for need in needs}
         opened = [path for path in self._needs if path not in needed]
-        paths = dict.fromkeys([*self._needs_first(first), *opened])
+        paths = dict.fromkeys([*needs_first(self._store, first), *opened])
         # The checks look for a second torch among the earlier calls. The rest are not on trial.
         before = (
             Open(path, mode, "earlier" if path in self._on_another_torch else "optional")
@@ -144,15 +147,6 @@ class _Mapped:
             paths = paths | more
         return paths
 
-    def _needs_first(self, paths: Sequence[str]) -> list[str]:
-        ordered, left = list[str](), dict.fromkeys(paths)
-        while left:
-            ready = [path for path in left if left.keys().isdisjoint(self._needs[path])]
-            for path in ready or list(left):  # Libraries that need each other have no order.
-                ordered.append(path)
-                del left[path]
-        return ordered
-
 
 def _doubts(process: LiveProcess, refused: Sequence[str]) -> Iterable[Skipped]:
     if process.has_lost_variables:
@@ -171,11 +165,7 @@ def _python(world: World, process: LiveProcess) -> Host | None:
     paths = [os.path.join(f, name) for f in folders] if "/" in name else [*on_path(world, name)]
     paths += [f"{root}/bin/python" for root in filter(None, [env.get("VIRTUAL_ENV")])]
     path = next((path for path in paths if view.same(path, process.program)), process.program)
-    flags = _python_flags(process.arguments[1:])
-    if flags & {"E", "I"}:
-        env = {key: value for key, value in env.items() if not key.startswith("PYTHON")}
-    if flags & {"s", "I"}:
-        env = {**env, "PYTHONNOUSERSITE": "1"}
+    env = heeded_variables(env, process.arguments[1:])
     host = named_python(replace(world, env=env), view.absolute(path))
     if not (host and host.imports and is_kernel(process.arguments)):
         return host
@@ -184,24 +174,6 @@ def _python(world: World, process: LiveProcess) -> Host | None:
     place = next((n for n, entry in enumerate(entries) if entry.endswith("-packages")), 0)
     with_cwd = (*entries[:place], process.cwd, *entries[place:])
     return replace(host, imports=replace(host.imports, path=with_cwd))
-
-
-def _python_flags(words: Sequence[str]) -> set[str]:
-    """Gives the one-letter options that come before the script, module or code."""
-    flags: set[str] = set()
-    rest = iter(words)
-    for word in rest:
-        if not word.startswith("-") or word.startswith("--"):
-            break
-        for letter in word[1:]:
-            if letter in "cm":
-                return flags
-            if letter in "WX":
-                if word.index(letter) == len(word) - 1:  # Its value is the next word.
-                    next(rest, None)
-                break
-            flags.add(letter)
-    return flags
 
 
 def _r(world: World, process: LiveProcess) -> Host | None:

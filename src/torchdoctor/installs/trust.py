@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
+from torchdoctor.core.actions import entries_of
 from torchdoctor.core.names import DRIVER, looks_like_library
 from torchdoctor.core.paths import is_inside
 from torchdoctor.fs.ownership import Ownership
@@ -145,7 +146,7 @@ class Trust:
 
 
 def _library_path(env: Mapping[str, str]) -> list[str]:
-    return re.split("[:;]", text) if (text := env.get("LD_LIBRARY_PATH")) else []
+    return entries_of(env, "LD_LIBRARY_PATH")
 
 
 def _entries(value: str | None) -> list[str]:

@@ -1,10 +1,9 @@
 """These plain values say what is known of a machine: its processor, limits, GPUs and driver."""
 
-import re
 from typing import Literal
 
 from torchdoctor.core.values import frozen
-from torchdoctor.core.versions import MajorMinor
+from torchdoctor.core.versions import MajorMinor, numbers
 
 # What each x86-64 level adds, in /proc/cpuinfo's spelling.
 _X86_LEVELS = {
@@ -55,7 +54,7 @@ class Node:
     @property
     def kernel_version(self) -> tuple[int, ...]:
         """The first three numbers of the kernel's release."""
-        return tuple(int(number) for number in re.findall(r"\d+", self.kernel)[:3])
+        return numbers(self.kernel)[:3]
 
 
 @frozen

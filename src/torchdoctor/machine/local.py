@@ -50,9 +50,14 @@ def parse_cpuinfo(lines: list[str]) -> Cpu:
 
 def operating_system(view: FileView) -> str | None:
     """Gives the system's own name for itself, which help desks ask for."""
-    release = view.text("/etc/os-release") or view.text("/usr/lib/os-release") or ""
-    match = re.search(r"(?m)^PRETTY_NAME=(.{1,200})", release)
-    return match[1].strip().strip("\"'") if match else None
+    return os_release(view).get("PRETTY_NAME") or None
+
+
+def os_release(view: FileView) -> dict[str, str]:
+    """Reads the fields in which the system describes itself."""
+    text = view.text("/etc/os-release") or view.text("/usr/lib/os-release") or ""
+    fields = re.findall(r"(?m)^(\w+)=(.{0,200})", text)
+    return {name: value.strip().strip("\"'") for name, value in fields}
 
 
 def with_home(env: Mapping[str, str], path: str) -> str:

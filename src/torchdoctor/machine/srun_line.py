@@ -7,6 +7,7 @@ from torchdoctor.core.errors import TorchDoctorError
 from torchdoctor.core.values import frozen
 
 # These are srun's options in src/common/slurm_opt.c of Slurm 22.05 and 24.11, with their letters.
+# The table of launchers lists only those that preflight may follow a command past.
 _WITH_NO_VALUE = """
 contiguous debugger-test disable-status/X exact help/h hold/H interactive label/l multi-prog
 no-allocate/Z overcommit/O oversubscribe/s preserve-env/E quiet/Q quit-on-interrupt reboot

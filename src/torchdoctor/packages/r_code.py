@@ -9,7 +9,7 @@ from torchdoctor.core.values import frozen
 from torchdoctor.packages.r_objects import Cell, Database, Symbol, links, texts
 
 _MOST_OBJECTS = 200  # torch's .onLoad reaches about 60.
-_MOST_WORDS = 1 << 11  # Of one object.
+_MOST_WORDS = 1 << 11  # No more are read of one object.
 _MOST_STEPS = 1 << 16
 _DEEPEST = 60
 # These evaluate every argument. Any other function may leave its arguments alone, or catch errors.
@@ -35,7 +35,7 @@ class Mentions:
 
     names: frozenset[str] = frozenset()
     strings: tuple[str, ...] = ()  # In the order of the code.
-    variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Those of strings.
+    variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # The string constants.
 
 
 def start_up(database: Database) -> StartUp:

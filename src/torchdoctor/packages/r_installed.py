@@ -231,8 +231,9 @@ def _with_code(view: FileView, package: RPackage) -> RPackage:
         if view.exists(f"{other}.rdb"):
             _database(view, other)
     database = _database(view, stem) if "lazyLoad(" in (loader or "") else None
-    for path in (path for path in package.libraries if not view.has_name(path)):
-        raise _Stops(path, "is missing")
+    for path in package.libraries:
+        if not view.has_name(path):
+            raise _Stops(path, "is missing")
     if database is None:
         return package
     try:

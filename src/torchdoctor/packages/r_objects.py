@@ -95,10 +95,10 @@ def read_rds(view: FileView, path: str) -> Any:
     data = _read(view, path, 0, _MOST_BYTES)
     if data.startswith(_OTHER_FORMATS):
         raise NotUnderstood
-    return unserialise(_unpacked(data) if data.startswith(b"\x1f\x8b") else data)
+    return _unserialise(_unpacked(data) if data.startswith(b"\x1f\x8b") else data)
 
 
-def unserialise(data: bytes) -> Any:
+def _unserialise(data: bytes) -> Any:
     """Reads one object in R's portable format."""
     if not data.startswith(b"X\n"):
         raise Damaged("is not what R wrote there" if data else "is empty")
@@ -130,7 +130,7 @@ class Database:
         """Reads an object, or gives None if there is none that can be understood."""
         data = self._serialised(name)
         try:
-            return unserialise(data) if data is not None else None
+            return _unserialise(data) if data is not None else None
         except NotUnderstood:
             return None
 

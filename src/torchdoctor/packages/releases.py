@@ -94,7 +94,7 @@ class Wanted:
     purpose: str = ""  # It completes "no published torch for this Python ...".
     gpu: tuple[int, ...] = ()  # The highest compute capability that it has to run on.
     is_about_release: bool = False  # Only some releases will do, whatever their builds.
-    glibc: tuple[int, ...] = ()  # That of the node, where it is not this machine.
+    glibc: tuple[int, ...] = ()  # The node's glibc, where that is not this machine.
     companion: str = ""  # This companion must have a build for it.
 
 

@@ -18,7 +18,9 @@ def conda_run(world: World, program: str, call: Invocation) -> tuple[dict[str, s
     view, active = world.view, world.env.get("CONDA_PREFIX")
     name = call.value("-n", "--name")
     prefix = call.value("-p", "--prefix") or (None if name else active)
-    prefix = view.absolute(prefix) if prefix else named_prefix(world, program, name or "base", call)
+    prefix = (
+        view.absolute(prefix) if prefix else _named_prefix(world, program, name or "base", call)
+    )
     if not view.is_folder(f"{prefix}/conda-meta"):
         raise NotFollowed(f"{prefix} is not a conda environment")
     path = ":".join(filter(None, [f"{prefix}/bin", world.env.get("PATH")]))
@@ -33,7 +35,7 @@ def conda_run(world: World, program: str, call: Invocation) -> tuple[dict[str, s
     return dict(env), doubt
 
 
-def named_prefix(world: World, program: str, name: str, call: Invocation) -> str:
+def _named_prefix(world: World, program: str, name: str, call: Invocation) -> str:
     """Finds the environment of a name, which has to be the only one in all the usual places."""
     view = world.view
     root = call.value("-r", "--root-prefix") or world.env.get("MAMBA_ROOT_PREFIX")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torchdoctor.installs.job import Job
@@ -38,22 +39,27 @@ def python_launch(world: World, path: str, arguments: list[str]) -> Launch:
     return replace(_interpreter(world, path, [script])[0], doubt=doubt, starter=launch)
 
 
+def heeded_variables(env: Mapping[str, str], arguments: Sequence[str]) -> dict[str, str]:
+    """Gives the variables that stand for an interpreter's -E, -I and -s."""
+    flags, heeded = _split(arguments)[0], dict(env)
+    if flags & {"E", "I"}:
+        heeded = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
+    if flags & {"s", "I"}:
+        heeded["PYTHONNOUSERSITE"] = "1"
+    return heeded
+
+
 def _interpreter(world: World, path: str, arguments: list[str]) -> tuple[Launch, list[str]]:
     """Gives the launch, and the words that are left for its job."""
     flags, job, rest = _split(arguments)
-    env = dict(world.env)
-    if flags & {"E", "I"}:
-        env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
-    if flags & {"s", "I"}:
-        env["PYTHONNOUSERSITE"] = "1"
-    world = replace(world, env=env)
+    world = replace(world, env=heeded_variables(world.env, arguments))
     host, view = named_python(world, path), world.view
     if host is None or "S" in flags:
         raise NotFollowed(f"the module search path of {path} is not the usual one")
     script = job.script if job else None
     if script and view.is_folder(script):
         script = f"{script}/__main__.py"
-    is_safe = flags & {"I", "P"} or env.get("PYTHONSAFEPATH")
+    is_safe = flags & {"I", "P"} or world.env.get("PYTHONSAFEPATH")
     first = [] if is_safe else [os.path.dirname(view.real(script)) if script else view.cwd]
     install = on_search_path(world, replace(host, search_path=(*first, *host.search_path)))
     launch = Launch(world, host, install)
@@ -73,7 +79,7 @@ def _is_pipe(world: World, path: str) -> bool:
     return world.view.find(path) is not None and not world.view.is_file(path)
 
 
-def _split(arguments: list[str]) -> tuple[set[str], Job | None, list[str]]:
+def _split(arguments: Sequence[str]) -> tuple[set[str], Job | None, list[str]]:
     """Picks out the interpreter's own one-letter flags, what it runs, and the words for that."""
     flags: set[str] = set()
     words = iter(arguments)
@@ -91,8 +97,5 @@ def _split(arguments: list[str]) -> tuple[set[str], Job | None, list[str]]:
                 return flags, Job("the code", options=("-c", value), cells=(value,)), list(words)
             if match[2] == "m":
                 return flags, Job(value, options=("-m", value), module=value), list(words)
-    return (
-        flags,
-        Job("the code", options=("-c", ""), cells=("",)) if flags & {"h", "V"} else None,
-        [],
-    )
+    nothing = Job("the code", options=("-c", ""), cells=("",))
+    return flags, nothing if flags & {"h", "V"} else None, []

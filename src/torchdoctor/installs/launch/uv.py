@@ -42,7 +42,7 @@ def uv_run(world: World, call: Invocation) -> tuple[dict[str, str], list[str], s
     if words and re.search(r"(?m)^# /// script", view.text(words[0], 1 << 14) or ""):
         doubts.append(f"uv makes an environment of its own for {words[0]}")
     wanted = next(filter(None, (view.text(f"{f}/.python-version") for f in folders)), "").strip()
-    if python.defect or not f"{wanted}.".startswith("." * (not wanted) or f"{python.version}."):
+    if python.defect or (wanted and not f"{wanted}.".startswith(f"{python.version}.")):
         doubts.append(f"uv may use another Python than {python.path}")
     is_unsynced = call.value("--no-sync") == "" or env.get("UV_NO_SYNC") in ("1", "true")
     if project and not is_unsynced:
@@ -72,9 +72,8 @@ def _to_be_installed(
         own = settings["project"]
         groups = settings.get("dependency-groups", {})
         wanted = [*own.get("dependencies", []), *groups.get("dev", [])]
-        is_built = "build-system" in settings or settings.get("tool", {}).get("uv", {}).get(
-            "package"
-        )
+        of_uv = settings.get("tool", {}).get("uv", {})
+        is_built = "build-system" in settings or of_uv.get("package")
         wanted += [own["name"]] if is_built else []
     except (AttributeError, KeyError, TypeError):
         return "the project's dependencies"

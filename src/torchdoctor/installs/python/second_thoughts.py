@@ -19,6 +19,8 @@ from torchdoctor.loader.faults import NotFound, UnboundSymbol
 from torchdoctor.loader.process import DlopenMode
 
 _ROUNDS = 8
+# What torch opens is modelled, and the other two only open what their callers name.
+_NOT_SEARCHED = ("torch", "ctypes", "numpy")
 _OPENS = re.compile(rb"CDLL\(|LoadLibrary\(|dlopen|load_library\(|load_nvidia_dynamic_lib")
 _SEARCHES = re.compile(rb"CDLL\(|LoadLibrary\(|load_nvidia_dynamic_lib")
 
@@ -58,11 +60,7 @@ class _PackageCode:
         if package not in self._openers:
             own = (m for name, m in self._modules.items() if name.partition(".")[0] == package)
             texts = (self._view.raw_text(m.path).encode(errors="ignore") for m in own if m.path)
-            is_exempt = package in (
-                "torch",
-                "ctypes",
-                "numpy",
-            )  # These are modelled, or only tools.
+            is_exempt = package in _NOT_SEARCHED
             self._openers[package] = [] if is_exempt else list(filter(_OPENS.search, texts))
         return self._openers[package]
 

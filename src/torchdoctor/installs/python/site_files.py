@@ -77,7 +77,7 @@ class _StartUp:
             self._add_site(site, 0)
         for file, line in self._postponed:
             self._follow_line(file, line, 0)
-        for name in ("sitecustomize", "usercustomize")[: 1 + has_user_site]:
+        for name in ("sitecustomize", "usercustomize") if has_user_site else ("sitecustomize",):
             if hook := self._source_of(name):
                 self._follow_module(hook, hook, 0)
         path, standard = tuple(self._path), self._base.standard_path

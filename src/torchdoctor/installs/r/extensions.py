@@ -4,10 +4,11 @@ Such a library links to LibTorch with no path to it, since torch has loaded it b
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torchdoctor.core import limits
 from torchdoctor.fs.view import FileView
+from torchdoctor.installs.build_info import needs_first
 from torchdoctor.installs.model import Install
 from torchdoctor.installs.r.jobs.acts import Session
 from torchdoctor.installs.sequence import CERTAIN, Occasion, Open, Step
@@ -93,20 +94,10 @@ def _own_libraries(world: World, package: RPackage, session: Session) -> list[st
     named = [by_name[text] for text in texts if text in by_name]
     takes_all = not code or "list.files" in code.names or len(paths) == 1
     unnamed = [path for path in paths if takes_all and not path.startswith(f"{root}/libs/")]
-    return list(_needs_first(world, list(dict.fromkeys(named or unnamed))[:_MOST_LIBRARIES]))
+    # The code opens them in an order that works, which its strings need not show.
+    return list(needs_first(world.store, list(dict.fromkeys(named or unnamed))[:_MOST_LIBRARIES]))
 
 
 def _spellings(path: str) -> tuple[str, str]:
     name = os.path.basename(path).removesuffix(".so")
     return name, name.removeprefix("lib")
-
-
-def _needs_first(world: World, paths: list[str]) -> Iterator[str]:
-    """The code opens them in an order that works, which its strings need not show."""
-    files = {path: world.store.find(path) for path in paths}
-    needs = {path: set(elf.linkage.needed if elf else ()) for path, elf in files.items()}
-    while needs:
-        waiting = {os.path.basename(path) for path in needs}
-        for path in [p for p, names in needs.items() if not names & waiting] or list(needs):
-            del needs[path]
-            yield path

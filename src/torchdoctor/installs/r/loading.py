@@ -47,7 +47,8 @@ def job_steps(world: World, install: Install | None, host: Host, run: Run) -> li
                 walk.request(act)
             case LoadLibrary():
                 mode = DlopenMode.NOW if act.is_now else DlopenMode.LAZY
-                mode |= DlopenMode.NOW if act.is_local else DlopenMode.GLOBAL
+                if not act.is_local:
+                    mode |= DlopenMode.GLOBAL
                 walk.steps.append(Open(act.path, mode, "module", occasion=act.occasion))
             case ImportModule():
                 from torchdoctor.installs.r.reticulate import import_steps

@@ -217,7 +217,7 @@ class _RTorch(InstallKind):
         ]
 
     def _cpu_build(self, simulation: Simulation) -> list[Finding]:
-        """On a cluster, it mostly means a forgotten module."""
+        """On a cluster, a CPU build mostly means that a module was forgotten."""
         install, world, backend = simulation.install, simulation.world, "libtorch_cuda.so"
         if not world.modules.are_in_use or install.cuda or _has(simulation, backend):
             return []
@@ -256,8 +256,7 @@ class _RTorch(InstallKind):
         """Puts R's own way first: install.packages, or a line in a start-up file."""
         if not self.is_imported_by(simulation.host):
             return finding
-        from torchdoctor.installs.r.advice.rewording import in_r_terms
-        from torchdoctor.installs.r.jobs.in_vain import with_vain_attempts
+        from torchdoctor.installs.r.advice.rewording import in_r_terms, with_vain_attempts
 
         session = _run(simulation.world, simulation.install, simulation.host).session
         return in_r_terms(simulation, _advice(simulation), with_vain_attempts(finding, session))

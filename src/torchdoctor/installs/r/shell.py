@@ -23,9 +23,8 @@ class NotUnderstood(Exception):
 class Variables(dict[str, str]):
     """These are a shell's variables, with a budget for how much text they may expand."""
 
-    _bytes_left = (
-        limits.SHELL_BYTES
-    )  # Without a budget, a few lines of A=$A$A would fill any memory.
+    # Without a budget, a few lines of A=$A$A would fill any memory.
+    _bytes_left = limits.SHELL_BYTES
 
     def expand(self, text: str, depth: int = 0) -> str:
         """Expands parameters and removes quotes. `${NAME=value}` assigns."""

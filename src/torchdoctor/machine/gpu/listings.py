@@ -87,9 +87,8 @@ def visible_gpus(gpus: Sequence[Gpu], visible: str | None) -> tuple[Gpu, ...]:
 def _named_by(entry: str, gpus: Sequence[Gpu]) -> Gpu | None:
     """Finds the device that one entry of CUDA_VISIBLE_DEVICES names, if there is exactly one."""
     entry = entry.strip()
-    if index := re.match(
-        r"\+?[0-9]{1,9}", entry
-    ):  # The driver takes "1gpu" for 1, as strtoul does.
+    # The driver takes "1gpu" for 1, as strtoul does.
+    if index := re.match(r"\+?[0-9]{1,9}", entry):
         return gpus[int(index.group())] if int(index.group()) < len(gpus) else None
     if entry.startswith("MIG-GPU-"):  # The older form is MIG-GPU-<uuid>/<instance>/<instance>.
         parent = _named_by(entry.removeprefix("MIG-").partition("/")[0], gpus)

@@ -34,15 +34,8 @@ from torchdoctor.packages.wheels import Distribution, above_torch, canonical, di
 _MODULE = re.compile(r"((?:\w+/)*?\w+)(?:/__init__)?(?:\.py|(?:\.[\w-]+)?\.so)")
 # Wheels often hold these packages by mistake, and nobody imports them.
 _STRAYS = (
-    "test",
-    "tests",
-    "testing",
-    "benchmarks",
-    "docs",
-    "examples",
-    "scripts",
-    "setup",
-    "tools",
+    *("test", "tests", "testing", "benchmarks", "docs"),
+    *("examples", "scripts", "setup", "tools"),
 )
 _MOST_MODULES = 8
 
@@ -54,7 +47,7 @@ class PlacedWheel:
     file: WheelFile
     record: Distribution
     libraries: tuple[str, ...]
-    modules: tuple[str, ...]  # People import these.
+    modules: tuple[str, ...]  # Its users import it by these names.
 
 
 @frozen_by_identity
@@ -237,11 +230,12 @@ def _job(request: WheelRequest, world: World, wheels: Sequence[PlacedWheel]) -> 
     }
     imports: list[str] = []
     for wheel in wheels:
-        needs_torch = links_wheel_to_torch(world, wheel)
-        needs_torch = needs_torch or (has_torch and requires_torch(request, wheel.file))
-        imports += ["torch"] * needs_torch
+        asks_for_torch = has_torch and requires_torch(request, wheel.file)
+        if asks_for_torch or links_wheel_to_torch(world, wheel):
+            imports.append("torch")
         imports += wheel.modules
-        imports += ["torch"] * (has_torch and wheel.file.name not in above)
+        if has_torch and wheel.file.name not in above:
+            imports.append("torch")
     modules, job = tuple(dict.fromkeys(imports)), request.placed.job
     job = replace(job, arguments=(*job.arguments, *(wheel.file.path for wheel in wheels)))
     if job.has_program:

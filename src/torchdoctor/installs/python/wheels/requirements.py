@@ -11,7 +11,7 @@ from torchdoctor.installs.python.wheels.request import WheelRequest
 from torchdoctor.packages.wheel_files import WheelFile
 from torchdoctor.packages.wheels import Distribution, canonical
 
-_EXTRAS = 32  # So many extras are followed for one wheel.
+_MOST_EXTRAS = 32  # No more than these are followed for one wheel.
 
 
 class Need(NamedTuple):
@@ -51,10 +51,9 @@ def needs_of(request: WheelRequest, wheels: Sequence[WheelFile]) -> Needs:
                 own = arriving.get(name)
                 present = str(own.stated.version) if own else _version_of(request, name)
                 if present and _allows(requirement.specifier, present):
-                    more = ((name, each) for each in sorted(requirement.extras))
-                    holders += [each for each in more if each not in holders][
-                        : _EXTRAS - len(holders)
-                    ]
+                    asked = ((name, each) for each in sorted(requirement.extras))
+                    more = [each for each in asked if each not in holders]
+                    holders += more[: _MOST_EXTRAS - len(holders)]
                     continue
                 requirement.marker = None
                 need = Need(wheel, name, str(requirement), _is_exact(requirement), present)

@@ -89,7 +89,7 @@ class CudaChoice:
 
     @property
     def of_newest(self) -> tuple[str, ...]:
-        """The same for the newest release."""
+        """The versions of CUDA that the newest release has a build for."""
         return newest_release(self._world).cuda
 
     @property

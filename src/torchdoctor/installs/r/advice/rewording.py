@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchdoctor.core.actions import Prepend, Together, VariableChange
-from torchdoctor.core.findings import Finding, Provide, Remedy
+from torchdoctor.core.findings import Evidence, Finding, Provide, Remedy
 from torchdoctor.core.text import listing
 from torchdoctor.core.versions import numbers
 from torchdoctor.installs.model import Install, Simulation
 from torchdoctor.installs.r.advice.actions import Download, InstallPackages
 from torchdoctor.installs.r.advice.installing import Advice
 from torchdoctor.installs.r.host import default_r
+from torchdoctor.installs.r.jobs.acts import Session
 from torchdoctor.installs.r.jobs.run import follow
 from torchdoctor.installs.r.lantern import has_other_libtorch
 from torchdoctor.installs.simulate import Earlier, HostChoice, simulate
@@ -19,9 +20,17 @@ from torchdoctor.installs.world import World
 from torchdoctor.packages.r import built_with, description, package_holding
 from torchdoctor.packages.r_installed import read_package
 
-# What a package's compiled code gets where it was built for other libraries than it meets.
-_OF_A_STALE_BUILD = ("missing-library", "missing-version", "undefined-symbol", "extension-mismatch")
+_OF_LINKING = ("missing-library", "missing-version", "undefined-symbol")
+# A package's compiled code breaks these rules where it was built for other libraries than it meets.
+_OF_A_STALE_BUILD = (*_OF_LINKING, "extension-mismatch")
 _MOST_LOADED_FIRST = 16
+
+# People try to cure the faults of these rules with each variable.
+_MEANT_FOR = {
+    "LD_LIBRARY_PATH": (*_OF_LINKING, "shadowed-library"),
+    "LD_PRELOAD": (*_OF_LINKING, "symbol-clash"),
+}
+_TOO_LATE = "but the loader reads that only as R starts, before any of R's files"
 
 
 def in_r_terms(simulation: Simulation, advice: Advice, finding: Finding) -> Finding:
@@ -38,6 +47,19 @@ def in_r_terms(simulation: Simulation, advice: Advice, finding: Finding) -> Find
         finding = _about_lantern(simulation, advice, finding)
     remedies = (each for r in finding.remedies for each in _with_profile(simulation, advice, r))
     return replace(finding, remedies=tuple(remedies))
+
+
+def with_vain_attempts(finding: Finding, session: Session) -> Finding:
+    """Adds to a finding the lines of R's files that seem to cure it, and cannot."""
+    evidence = [
+        Evidence("too late", f"{session.origins[name]} sets {name}, {_TOO_LATE}")
+        for name, rules in _MEANT_FOR.items()
+        if finding.rule in rules and name in session.origins
+    ]
+    if finding.severity == "error":
+        reason = "has no line break at its end, so R does not run its last line"
+        evidence += (Evidence("ignored", f"{path} {reason}") for path in session.cut_profiles)
+    return replace(finding, evidence=(*finding.evidence, *evidence))
 
 
 def reinstalling(simulation: Simulation, advice: Advice, path: str) -> Remedy | None:

@@ -267,9 +267,8 @@ class Evaluator:
         """Looks a name up as R does for a call, past any data of that name."""
         holders = (each for each in scope.chain() if name in each.variables)
         found = (self.variable(name, holder) for holder in holders)
-        return next((f for f in found if isinstance(f, Closure | Builtin)), None) or self.builtin(
-            name
-        )
+        own = next((f for f in found if isinstance(f, Closure | Builtin)), None)
+        return own or self.builtin(name)
 
     def assign(self, name: str, value: Value, scope: Scope) -> None:
         """Sets a variable."""

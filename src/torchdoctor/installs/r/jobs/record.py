@@ -21,8 +21,8 @@ _MOST_GAPS = 5
 class Context(NamedTuple):
     """What surrounds the code that is being read."""
 
-    files: tuple[str, ...] = ()  # Those that are being run, the outermost first.
-    certainty: Certainty = "certain"  # That a failure here ends the job.
+    files: tuple[str, ...] = ()  # These files are being run, the outermost first.
+    certainty: Certainty = "certain"  # It says how sure a failure here is to end the job.
     trigger: str = ""
     is_undecided: bool = False  # The job may not come here at all.
     is_guarded: bool = False

@@ -7,6 +7,7 @@ import re
 
 from torchdoctor.core.versions import numbers
 from torchdoctor.installs.r.jobs.state import State
+from torchdoctor.machine.local import os_release
 from torchdoctor.packages.r import description
 
 _SWITCHES = ("RENV_CONFIG_AUTOLOADER_ENABLED", "RENV_AUTOLOADER_ENABLED", "RENV_ACTIVATE_PROJECT")
@@ -32,8 +33,8 @@ def is_configured(state: State, setting: str, default: bool) -> bool:
     return _is_true(state.variables.get(f"RENV_CONFIG_{setting}", str(default)))
 
 
-def load(state: State, project: str, origin: str) -> str:
-    """Sets the variables and libraries of a project, and gives the project's own library."""
+def load(state: State, project: str, origin: str) -> None:
+    """Sets the variables and libraries of a project."""
     variables, project = state.variables, state.view.real(project)
     users = variables.get("RENV_DEFAULT_R_LIBS_USER") or variables.get("R_LIBS_USER", "")
     environs = [f"{variables.get('RENV_PATHS_ROOT') or _cache(state)}/.Renviron"]
@@ -53,7 +54,6 @@ def load(state: State, project: str, origin: str) -> str:
     state.set_variable("R_LIBS_USER", ":".join(libraries), origin)
     state.site_libraries = []
     state.set_libraries(libraries)
-    return own
 
 
 def _is_true(text: str) -> bool:
@@ -96,8 +96,7 @@ def _library(state: State, root: str) -> str:
 
 
 def _system(state: State) -> str:
-    text = state.view.text("/etc/os-release") or state.view.text("/usr/lib/os-release") or ""
-    fields = {name: value.strip("\"'") for name, value in re.findall(r"(?m)^(\w+)=(.*)", text)}
+    fields = os_release(state.view)
     release = next(filter(None, map(fields.get, _RELEASE_FIELDS)), "unknown")
     return f"linux-{fields.get('ID') or fields.get('ID_LIKE') or 'unknown'}-{release}"
 
