@@ -133,6 +133,16 @@ def test_torch_home(shell, build, torch):
     assert shell.scan().command("incomplete-install") == "unset TORCH_HOME"
 
 
+def test_a_named_package_that_a_purge_has_left_as_folders(shell, torch):
+    (torch / "Meta").mkdir()
+    shell.run("find", torch, "-type", "f,l", "-delete")
+    for path in (torch, torch.parent):
+        report = shell.scan(path)
+        assert (root(report), report.problems) == (str(torch), ["error incomplete-install"])
+        assert "has lost its files" in report.text("incomplete-install")
+        assert 'install.packages("torch"' in report.command("incomplete-install")
+
+
 def test_old_layout_in_deps(shell, torch):
     (torch / "lib").rename(torch / "deps")
     report = shell.scan(torch)

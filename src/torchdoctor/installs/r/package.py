@@ -45,7 +45,7 @@ class _RTorch(InstallKind):
         """Takes the package, one that builds on it, or a folder such as TORCH_HOME with lantern."""
         view = world.view
         lib_folder, name = _lantern_folder(view, folder), description(view, folder).get("Package")
-        if name == "torch":
+        if name == "torch" or (lib_folder is None and _is_purged(view, folder)):
             is_named = bool(lib_folder and is_inside(named, lib_folder))
             return _install(world, folder, _session(world, folder), own_libraries=is_named)
         if name and built_with(view, folder) and "torch" in imports(view, folder):
@@ -187,6 +187,8 @@ class _RTorch(InstallKind):
             cause = "R loads from lib only"
         elif has_part:
             cause = "one of install_torch()'s two downloads failed"
+        elif _is_purged(view, root):
+            cause = "the package has lost its files, as in a purge of scratch space"
         else:
             cause = "install_torch() has not been run"
         text = (
@@ -395,6 +397,12 @@ def _with_extension(world: World, folder: str) -> Install | None:
 
 def _is_package(view: FileView, folder: str) -> bool:
     return description(view, folder).get("Package") == "torch"
+
+
+def _is_purged(view: FileView, folder: str) -> bool:
+    """Recognises the package by its folders, which are all that a purge may leave."""
+    is_installed = os.path.basename(folder) == "torch" and view.is_folder(f"{folder}/Meta")
+    return is_installed and not view.exists(f"{folder}/DESCRIPTION")
 
 
 def _lantern_folder(view: FileView, root: str) -> str | None:
