@@ -1,5 +1,8 @@
 """Finding R torch, and loading it as R does."""
 
+import os
+import pwd
+
 import pytest
 
 from fixtures import founding
@@ -130,6 +133,16 @@ def test_torch_home(shell, build, torch):
     assert shell.scan().command("incomplete-install") == "unset TORCH_HOME"
 
 
+def test_a_named_package_that_a_purge_has_left_as_folders(shell, torch):
+    (torch / "Meta").mkdir()
+    shell.run("find", torch, "-type", "f,l", "-delete")
+    for path in (torch, torch.parent):
+        report = shell.scan(path)
+        assert (root(report), report.problems) == (str(torch), ["error incomplete-install"])
+        assert "has lost its files" in report.text("incomplete-install")
+        assert 'install.packages("torch"' in report.command("incomplete-install")
+
+
 def test_old_layout_in_deps(shell, torch):
     (torch / "lib").rename(torch / "deps")
     report = shell.scan(torch)
@@ -185,6 +198,19 @@ def test_without_r_the_report_says_so(shell, build):
     report = shell.scan(founding.r_torch(build))
     assert report.problems == ["error missing-library"]
     assert "R was not found" in report.text("wrong-host")
+
+
+@pytest.mark.parametrize("unset", [[], ["HOME"]])
+def test_without_r_a_remedy_names_a_real_folder(shell, build, unset):
+    torch = founding.r_torch(build, imports="cli")
+    build.file(torch / "R/torch")
+    build.file(torch / "NAMESPACE")
+    build.file(torch / "Meta/features.rds")
+    (torch / "lib/liblantern.so").unlink()
+    shell.env |= {"PATH": "/absent", "HOME": build.folder / "home"}
+    home = pwd.getpwuid(os.getuid()).pw_dir if unset else shell.env["HOME"]
+    line = shell.scan(torch, unset=unset).command("incomplete-install")
+    assert line.startswith(f"mkdir -p {home}/R/library && export R_LIBS={home}/R/library")
 
 
 def test_paths_from_an_unset_or_listed_variable_name_the_install(shell, build, torch):

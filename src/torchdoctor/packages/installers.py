@@ -10,6 +10,7 @@ from typing import cast
 from torchdoctor.core.actions import entries_of
 from torchdoctor.core.values import frozen
 from torchdoctor.fs.view import FileView
+from torchdoctor.machine.local import python_user_base, with_home
 from torchdoctor.packages.actions import Form, Installer, PackageAction, Program, Removal
 from torchdoctor.packages.conda import CondaEnvironment, CondaPackage, environment_of
 from torchdoctor.packages.environment import Packages
@@ -84,16 +85,13 @@ class Installers:
     def complete_torch(self) -> PackageAction:
         """Asks for the torch that is there, which makes an installer add what it requires."""
         torch = self._torch
-        if torch is None or torch.source_tree or self.hiding_entries(torch.site):
+        if torch is None:
+            return self.install("torch")
+        if torch.source_tree or self.hiding_entries(torch.site):
             # Such a torch is not the installer's own, which would fetch another in its place.
-            pins = (
-                [*self._packages.unmet_pins(), *self._packages.unmet_pins_of(torch)]
-                if torch
-                else []
-            )
-            return self.install(
-                *dict.fromkeys(pin.wanted for pin in pins) or ["torch"], beside=torch
-            )
+            pins = (*self._packages.unmet_pins(), *self._packages.unmet_pins_of(torch))
+            wanted = dict.fromkeys(pin.wanted for pin in pins) or ["torch"]
+            return self.install(*wanted, beside=torch)
         extra_index = index_of(torch.name, torch.version) if ".dev" in torch.version else None
         return self.install(f"torch=={torch.version}", extra_index=extra_index)
 
@@ -108,7 +106,7 @@ class Installers:
             paths = [self._view.link_end(path), path] if path else []
             owners = map(conda.owner, [*paths, f"{package.folder}/METADATA"])
             if owner := next(filter(None, owners), None):
-                return self._relink(conda, owner, is_damaged)
+                return relink(self._view, self._env, conda, owner, is_damaged)
         origin = package.origin
         if origin and "://" in origin:
             wanted, index = f"{package.name} @ {origin}", None
@@ -121,9 +119,10 @@ class Installers:
         into = package.site if self.hiding_entries(package.site) else None
         skips_cache = is_damaged and installer.program == "uv"
         form: Form = "folder" if origin and self._view.is_folder(origin) else "any"
-        return PackageAction(
+        action = PackageAction(
             installer, (wanted,), index, form=form, again=True, skips_cache=skips_cache, into=into
         )
+        return self._past_a_lost_record(package, action)
 
     def reinstall_file(self, path: str) -> tuple[str, PackageAction] | None:
         """Names the package that installed a library, and reinstalls it."""
@@ -131,7 +130,7 @@ class Installers:
             return package.name, self.reinstall(package, path)
         conda = environment_of(self._view, os.path.dirname(path))
         if conda and (owner := conda.owner(self._view.link_end(path)) or conda.owner(path)):
-            return owner.name, self._relink(conda, owner, self._view.exists(path))
+            return owner.name, relink(self._view, self._env, conda, owner, self._view.exists(path))
         return None
 
     def is_as_installed(self, path: str) -> bool:
@@ -173,17 +172,29 @@ class Installers:
         return os.path.dirname(os.path.dirname(self._python.path)) if self._python else None
 
     def _conda_of(self, package: Distribution | None) -> CondaEnvironment | None:
-        if package is None or package.installer != "conda":
+        if package and package.installer == "conda":
+            return environment_of(self._view, package.site)
+        if package is None or not self._is_purged(package):
             return None
-        return environment_of(self._view, package.site)
+        conda = environment_of(self._view, package.site)
+        return conda if conda and conda.owner(f"{package.folder}/METADATA") else None
 
-    def _relink(
-        self, conda: CondaEnvironment, package: CondaPackage, skips_cache: bool
-    ) -> PackageAction:
-        installer = conda_installer(self._view, self._env, conda)
-        return PackageAction(
-            installer, (package.exact,), package.channel, again=True, skips_cache=skips_cache
-        )
+    def _is_purged(self, package: Distribution) -> bool:
+        """Tells whether its .dist-info is empty, as a purge of scratch space leaves it."""
+        paths = (f"{package.folder}/{name}" for name in ("METADATA", "RECORD"))
+        return package.folder.endswith(".dist-info") and not any(map(self._view.exists, paths))
+
+    def _past_a_lost_record(self, package: Distribution, again: PackageAction) -> PackageAction:
+        """Adapts a reinstall to what is left of the package's .dist-info."""
+        is_pip = again.installer.program == "pip"
+        if not self._is_purged(package):
+            is_lost = package.folder.endswith(".dist-info") and not package.record
+            return replace(again, overwrites=is_pip and is_lost)
+        if package.name != "torch":
+            return again
+        # What torch requires is as old as torch. pip takes a purged package for an absent one, and
+        # uv stops at it unless it is forced.
+        return replace(again, again=not is_pip, with_requirements=True)
 
     def _conda_spec(self, conda: CondaEnvironment, requirement: str) -> str | None:
         parts = _NAME_AND_REST.fullmatch(requirement)
@@ -222,7 +233,7 @@ class Installers:
 
     def _uv(self, python: Python) -> Installer | None:
         # uv's own installer puts it in ~/.local/bin, which a batch job's PATH may lack.
-        places = [f"{self._prefix}/bin/uv", f"{self._env.get('HOME', '')}/.local/bin/uv"]
+        places = [f"{self._prefix}/bin/uv", with_home(self._env, "~/.local/bin/uv")]
         uv = _program(self._view, self._env, "uv", places)
         return Installer("uv", (uv, "pip"), ("--python", python.path)) if uv else None
 
@@ -249,9 +260,21 @@ class Installers:
         return marked and not self._is_virtual
 
     def _is_user_site(self, site: str) -> bool:
-        base = self._env.get("PYTHONUSERBASE") or f"{self._env.get('HOME', '')}/.local"
+        base = python_user_base(self._env)
         is_own = self._prefix is not None and self._view.contains(f"{self._prefix}/lib", site)
         return not (is_own or self._is_virtual) and self._view.contains(f"{base}/lib", site)
+
+
+def relink(
+    view: FileView,
+    env: Mapping[str, str],
+    conda: CondaEnvironment,
+    package: CondaPackage,
+    skips_cache: bool = False,
+) -> PackageAction:
+    """Has conda write the very same build again, from the channel that it came from."""
+    installer, specs = conda_installer(view, env, conda), (package.exact,)
+    return PackageAction(installer, specs, package.channel, again=True, skips_cache=skips_cache)
 
 
 def conda_installer(view: FileView, env: Mapping[str, str], conda: CondaEnvironment) -> Installer:

@@ -27,21 +27,15 @@ from torchdoctor.installs.python.wheels.request import WheelRequest
 from torchdoctor.installs.python.wheels.requirements import Needs, needs_of, requires_torch
 from torchdoctor.installs.world import Arrival, World
 from torchdoctor.loader.settings import System
+from torchdoctor.machine.local import python_user_base
 from torchdoctor.packages.wheel_files import WheelFile
 from torchdoctor.packages.wheels import Distribution, above_torch, canonical, distributions
 
 _MODULE = re.compile(r"((?:\w+/)*?\w+)(?:/__init__)?(?:\.py|(?:\.[\w-]+)?\.so)")
 # Wheels often hold these packages by mistake, and nobody imports them.
 _STRAYS = (
-    "test",
-    "tests",
-    "testing",
-    "benchmarks",
-    "docs",
-    "examples",
-    "scripts",
-    "setup",
-    "tools",
+    *("test", "tests", "testing", "benchmarks", "docs"),
+    *("examples", "scripts", "setup", "tools"),
 )
 _MOST_MODULES = 8
 
@@ -53,7 +47,7 @@ class PlacedWheel:
     file: WheelFile
     record: Distribution
     libraries: tuple[str, ...]
-    modules: tuple[str, ...]  # People import these.
+    modules: tuple[str, ...]  # Its users import it by these names.
 
 
 @frozen_by_identity
@@ -116,8 +110,7 @@ def _site_for(request: WheelRequest, wheel: WheelFile) -> str:
     action = request.installers.install(wheel.path, beside=request.packages.named(wheel.name))
     is_closed = view.is_folder(site) and not view.disk.is_writable(view.real(site))
     if "--user" in action.installer.destination or (is_closed and not environment):
-        base = world.env.get("PYTHONUSERBASE") or f"{world.env.get('HOME', '')}/.local"
-        return f"{base}/lib/python{python.version}/site-packages"
+        return f"{python_user_base(world.env)}/lib/python{python.version}/site-packages"
     return site
 
 
@@ -237,11 +230,12 @@ def _job(request: WheelRequest, world: World, wheels: Sequence[PlacedWheel]) -> 
     }
     imports: list[str] = []
     for wheel in wheels:
-        needs_torch = links_wheel_to_torch(world, wheel)
-        needs_torch = needs_torch or (has_torch and requires_torch(request, wheel.file))
-        imports += ["torch"] * needs_torch
+        asks_for_torch = has_torch and requires_torch(request, wheel.file)
+        if asks_for_torch or links_wheel_to_torch(world, wheel):
+            imports.append("torch")
         imports += wheel.modules
-        imports += ["torch"] * (has_torch and wheel.file.name not in above)
+        if has_torch and wheel.file.name not in above:
+            imports.append("torch")
     modules, job = tuple(dict.fromkeys(imports)), request.placed.job
     job = replace(job, arguments=(*job.arguments, *(wheel.file.path for wheel in wheels)))
     if job.has_program:
