@@ -10,6 +10,7 @@ from torchdoctor.core import limits
 from torchdoctor.core.names import looks_like_library
 from torchdoctor.fs.view import FileView
 
+_METADATA_FOLDERS = (".dist-info", ".egg-info")
 _HEADER_BYTES = 1 << 17
 _FIRST_CELL = re.compile(r'"((?:[^"]|"")*)",|([^,]*),')
 _SEPARATORS = re.compile(r"[-_.]+")
@@ -139,7 +140,7 @@ def distributions(view: FileView, folders: Iterable[str]) -> list[Distribution]:
     found: list[Distribution] = []
     for folder in folders:
         hidden = {distribution.name for distribution in found}
-        names = (n for n in view.names(folder) if n.endswith((".dist-info", ".egg-info")))
+        names = (n for n in view.names(folder) if n.endswith(_METADATA_FOLDERS))
         here = (Distribution(view, os.path.join(folder, name)) for name in names)
         found += (distribution for distribution in here if distribution.name not in hidden)
     return found
@@ -162,8 +163,7 @@ def owner_of(view: FileView, package: str) -> Distribution | None:
     """Finds the distribution that installed a top-level package, among those of a like name."""
     site, top = os.path.split(package)
     word = top.lower().strip("_")
-    names = [name for name in view.names(site) if name.endswith((".dist-info", ".egg-info"))]
-    alike = [name for name in names if word in name.lower()]
+    alike = [n for n in view.names(site) if word in n.lower() and n.endswith(_METADATA_FOLDERS)]
     for name in sorted(alike, key=lambda name: not name.lower().startswith(f"{word}-")):
         found = Distribution(view, f"{site}/{name}")
         if found.name == canonical(top) or any(

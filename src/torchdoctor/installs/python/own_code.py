@@ -113,8 +113,9 @@ class OwnCode:
     def _imported(self, here: str, text: str) -> Iterator[tuple[str, bool]]:
         """Yields the package's modules that some code imports, and whether it does so plainly."""
         site, top = os.path.split(self._folder)
-        is_run = True
-        for match in _STATEMENT.finditer("\n" + _LONG_STRING.sub("", text)):
+        is_run, code = True, "\n" + _LONG_STRING.sub("", text)
+        last = code.rfind("import ")
+        for match in _STATEMENT.finditer(code, 0, code.find("\n\n\n", last) % (len(code) + 1)):
             if match["block"]:
                 is_run = not _NOT_RUN.match(match["block"])
                 continue
