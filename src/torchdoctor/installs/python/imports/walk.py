@@ -102,7 +102,8 @@ class Walk:
     def run(self, title: str, path: str, block: Block, package: str = "") -> None:
         """Follows the statements of the job's own program, which `title` names in messages."""
         self._running[title] = None
-        self._follow(block, _Place(title, package, path, is_own=True), Guard())
+        place = _Place(title, package, path, is_own=True)
+        _with_room_for_frames(lambda: self._follow(block, place, Guard()))
         self._running.pop(title, None)
 
     def module(self, name: str) -> Module | None:
@@ -425,6 +426,18 @@ class Walk:
             self.acts.append(Act("doubt", reason))
             self.gaps.append(reason)
         self._doubt = self._doubt or reason
+
+
+def _with_room_for_frames(work: Callable[[], None]) -> None:
+    """Has the frames of a deep recursion lie in one piece of memory.
+
+    CPython maps and unmaps 16 kB whenever a call crosses the end of a piece, which came to a tenth
+    of a large job's time. A frame that claims 256 kB gets a piece with as much again to spare.
+    """
+    work()
+
+
+_with_room_for_frames.__code__ = _with_room_for_frames.__code__.replace(co_stacksize=1 << 15)
 
 
 def _line_of(line: int, place: _Place) -> str:
