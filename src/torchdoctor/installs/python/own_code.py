@@ -8,7 +8,7 @@ import ast
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property, lru_cache
@@ -36,6 +36,15 @@ class Reach(IntEnum):
     NEVER = 0  # As far as its code shows.
     GUARDED = 1  # It happens under a condition, or a failure is caught.
     CERTAIN = 2
+
+
+def surest(reaches: Iterable[Reach]) -> Reach:
+    """Gives the greatest, and works out none after one that is certain."""
+    best = Reach.NEVER
+    for reach in reaches:
+        if (best := max(best, reach)) is Reach.CERTAIN:
+            break
+    return best
 
 
 @dataclass(eq=False)
@@ -74,7 +83,7 @@ class OwnCode:
             for text, reach in scope.strings
             if word in text and is_name(os.path.basename(text))
         )
-        return max(reaches, default=Reach.NEVER)
+        return surest(reaches)
 
     def opens_globally(self, word: str) -> bool:
         """Tells whether a module that names a library also asks for RTLD_GLOBAL."""
@@ -163,7 +172,7 @@ class OwnCode:
             for caller in callers
             if self._scopes(caller.module).get(scope.name, scope) is scope
         )
-        return max(reaches, default=Reach.NEVER)
+        return surest(reaches)
 
     def _loads(self, scope: _Scope, depth: int) -> Reach:
         """Tells whether a scope calls dlopen, itself or through the package's functions."""

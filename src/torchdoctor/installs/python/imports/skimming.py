@@ -55,7 +55,7 @@ def skim(source: bytes, setting: Setting) -> Block:
         at = before + 1
         if is_block and not _may_import(text, at, position := _next_statement(text, at)):
             continue
-        if known < before and (known := _past_strings(text, known, at)) > at:
+        if known < before - 1 and (known := _past_strings(text, known, at)) > at:
             position = known
         elif plain:
             found += _imports(plain)
