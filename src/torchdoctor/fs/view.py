@@ -8,7 +8,8 @@ import os
 import re
 import stat
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar, cast
 
 from torchdoctor.core import limits
 from torchdoctor.core.changes import Change
@@ -20,6 +21,7 @@ from torchdoctor.fs.resolver import File, Resolver
 
 _WILDCARD = re.compile(r"[*?[]")
 _REGULAR = Entry(stat.S_IFREG)
+_T = TypeVar("_T")
 
 
 class FileView:
@@ -34,10 +36,17 @@ class FileView:
         self._resolver = Resolver(self.disk, self.cwd, self.changes)
         self._texts: dict[tuple[str, int], str] = {}
         self._text_room = limits.KEPT_TEXT
+        self._readers: dict[tuple[object, str], object] = {}
 
     def with_changes(self, changes: Iterable[Change]) -> "FileView":
         """Gives a view that shows more changes as made, and shares what has been read."""
         return FileView(self.disk, self.cwd, (*self.changes, *changes))
+
+    def shared(self, reader: "Callable[[FileView, str], _T]", path: str) -> _T:
+        """Gives the one reader of a path for this view, so that nobody parses it a second time."""
+        if (reader, path) not in self._readers:
+            self._readers[reader, path] = reader(self, path)
+        return cast(_T, self._readers[reader, path])
 
     def absolute(self, path: str) -> str:
         """Drops `.` and doubled slashes, and those `..` that no symlink makes ambiguous."""

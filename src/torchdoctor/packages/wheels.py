@@ -141,7 +141,7 @@ def distributions(view: FileView, folders: Iterable[str]) -> list[Distribution]:
     for folder in folders:
         hidden = {distribution.name for distribution in found}
         names = (n for n in view.names(folder) if n.endswith(_METADATA_FOLDERS))
-        here = (Distribution(view, os.path.join(folder, name)) for name in names)
+        here = (view.shared(Distribution, os.path.join(folder, name)) for name in names)
         found += (distribution for distribution in here if distribution.name not in hidden)
     return found
 
@@ -165,7 +165,7 @@ def owner_of(view: FileView, package: str) -> Distribution | None:
     word = top.lower().strip("_")
     alike = [n for n in view.names(site) if word in n.lower() and n.endswith(_METADATA_FOLDERS)]
     for name in sorted(alike, key=lambda name: not name.lower().startswith(f"{word}-")):
-        found = Distribution(view, f"{site}/{name}")
+        found = view.shared(Distribution, f"{site}/{name}")
         if found.name == canonical(top) or any(
             p.startswith(f"{package}/") for p in found.libraries
         ):

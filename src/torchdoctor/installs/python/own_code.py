@@ -20,7 +20,7 @@ _LOADERS = frozenset({"load_library", "CDLL", "PyDLL", "LoadLibrary", "dlopen"})
 _LONG_STRING = re.compile(
     r'"""[^"]*(?:"(?!"")[^"]*){0,500}"""|' r"'''[^']*(?:'(?!'')[^']*){0,500}'''"
 )
-_CLASS = re.compile(r"\nclass .*?(?=\n[^\s#)]|\Z)", re.S)
+_CLASS = re.compile(r"\nclass .*(?:\n[\r\n]*[ \t#)].*){0,2000}")
 _STATEMENT = re.compile(
     r"\n(?:(?P<block>(?:def|class|async|if|try|with|for|while)\b.{0,200})|(?P<indent>[ \t]{0,16})"
     r"(?:from +(?P<base>[\w.]{1,200}) +)?import +(?P<names>\([^)]{0,8000}\)|.{0,1000}))"
@@ -64,6 +64,8 @@ class OwnCode:
         self._view = view
         self._folder = folder
         self._texts: dict[str, str] = {}
+        # Classes and docstrings belong to no scope, so a mention in them is worth no parse.
+        self._outlines: dict[str, str] = {}
         self._parsed: dict[str, dict[str, _Scope]] = {}
         self._loading: dict[_Scope, Reach] = {}
 
@@ -106,7 +108,9 @@ class OwnCode:
                 memory.check()
                 text = self._view.raw_text(path, limits.TEXT_BYTES)
                 self._texts[module], room = text, room - len(text)
-                for imported, is_plain in self._imported(os.path.dirname(path), text):
+                code = "\n" + _LONG_STRING.sub("", text)
+                self._outlines[module] = _CLASS.sub("", code)
+                for imported, is_plain in self._imported(os.path.dirname(path), code):
                     waiting = pending[reach if is_plain else Reach.GUARDED]
                     if imported not in found and len(waiting) < 4 * limits.OWN_CODE_NAMES:
                         waiting.append(imported)
@@ -119,12 +123,12 @@ class OwnCode:
             return f"{module}/__init__.py"
         return f"{module}.py" if f"{name}.py" in beside else None
 
-    def _imported(self, here: str, text: str) -> Iterator[tuple[str, bool]]:
+    def _imported(self, here: str, code: str) -> Iterator[tuple[str, bool]]:
         """Yields the package's modules that some code imports, and whether it does so plainly."""
         site, top = os.path.split(self._folder)
-        is_run, code = True, "\n" + _LONG_STRING.sub("", text)
-        last = code.rfind("import ")
-        for match in _STATEMENT.finditer(code, 0, code.find("\n\n\n", last) % (len(code) + 1)):
+        is_run, last = True, code.rfind("import ")
+        end = code.find("\n\n\n", last) % (len(code) + 1)  # Most code comes after its last import.
+        for match in _STATEMENT.finditer(code, 0, end):
             if match["block"]:
                 is_run = not _NOT_RUN.match(match["block"])
                 continue
@@ -146,9 +150,7 @@ class OwnCode:
 
     def _scopes_with(self, is_in: Callable[[str], object]) -> Iterator[_Scope]:
         for module in self._modules:
-            text = self._texts.get(module, "")
-            # Classes and docstrings belong to no scope, so a mention in them is worth no parse.
-            if is_in(text) and is_in(_CLASS.sub("", _LONG_STRING.sub("", text))):
+            if is_in(self._outlines.get(module, "")):
                 yield from self._scopes(module).values()
 
     def _scopes(self, module: str) -> dict[str, _Scope]:
@@ -189,12 +191,12 @@ class OwnCode:
 
     def _function(self, module: str, name: str) -> _Scope | None:
         """Finds a function in the module that calls it, or else in one that opens libraries."""
-        places = (m for m in (module, *self._openers) if f"\ndef {name}(" in f"\n{self._texts[m]}")
+        places = (m for m in (module, *self._openers) if f"\ndef {name}(" in self._outlines[m])
         return next((self._scopes(place).get(name) for place in places), None)
 
     @cached_property
     def _openers(self) -> list[str]:
-        return [m for m, text in self._texts.items() if any(f"{n}(" in text for n in _LOADERS)]
+        return [m for m, code in self._outlines.items() if any(f"{n}(" in code for n in _LOADERS)]
 
 
 @lru_cache(maxsize=16)  # A gated job asks of a package twice: as an import, and as an extension.
