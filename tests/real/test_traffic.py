@@ -82,3 +82,14 @@ def test_long_library_path_costs_a_few_calls_for_each_folder(build):
         line for line in log.read_text().splitlines() if re.search("NOFOLLOW|O_DIRECTORY", line)
     ]
     assert 40 < sum(f"{build.folder}/modules/" in line for line in ours) < 40 * 16
+
+
+def test_a_large_job_costs_one_request_for_each_module_and_no_churn_of_memory(build):
+    script, log = build.file("serve.py", "import vllm.entrypoints.llm\n"), build.folder / "trace"
+    options = ["-o", log, "-s4096", "--trace=%file,munmap"]
+    result = execute("strace", *options, TORCHDOCTOR, "scan", bed("serving"), script)
+    assert result.returncode == 0, result.stdout
+    calls = Counter(re.findall(r'(?m)^(\w+)\((?:.*/site-packages/.*\.py"|0x)', log.read_text()))
+    assert calls["openat"] > 2500
+    assert calls["newfstatat"] + calls["statx"] < calls["openat"] / 4
+    assert calls["munmap"] < 1000

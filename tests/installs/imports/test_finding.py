@@ -247,3 +247,28 @@ def test_imports_past_the_limit_of_depth_are_not_checked(shell, build, env):
     result = shell.scan(env.root, imports="m0")
     assert result.problems == []
     assert any("deeper than" in item["reason"] for item in result["skipped"])
+
+
+@pytest.mark.parametrize("kind", ["pipe", "folder", "dangling link", "link"])
+def test_a_listed_name_is_a_module_only_if_it_leads_to_a_file(shell, build, env, kind):
+    build.file(env.site / "kit/__init__.py", "")
+    target = build.file("elsewhere.py", "" if kind == "link" else "import absent")
+    odd = env.site / "kit/odd.py"
+    if "link" in kind:
+        odd.symlink_to(target if kind == "link" else "nowhere")
+    else:
+        (os.mkfifo if kind == "pipe" else os.mkdir)(odd)
+    error, result = judged(shell, env, "import kit.odd")
+    assert ("No module named 'kit.odd'" in error) == (kind != "link")
+    assert result.problems == ["error missing-package"] * bool(error)
+
+
+@needs_file_modes
+def test_a_folder_that_can_be_listed_and_not_entered_has_no_modules(shell, build, env):
+    build.file("closed/twin.py", "import absent").parent.chmod(0o444)
+    build.file(env.site / "twin.py", "")
+    shell.env["PYTHONPATH"] = build.folder / "closed"
+    assert shell.run(*UNPRIVILEGED, env.python, "-B", "-c", "import twin").returncode == 0
+    assert (
+        shell.run(*UNPRIVILEGED, TORCHDOCTOR, "scan", env.root, "-c", "import twin").returncode == 0
+    )
