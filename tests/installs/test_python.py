@@ -5,6 +5,7 @@ import pytest
 from fixtures import founding
 from fixtures.builder import run
 from fixtures.founding import CUDART
+from tests.support import TORCHDOCTOR
 from torchdoctor.installs.python.preloading import Preload, read_preloading
 
 PATH_OF_TORCH = "import torch; print(torch.__path__[0], end='')"
@@ -119,6 +120,31 @@ def test_a_purge_that_leaves_only_folders_is_an_incomplete_install(shell, env):
         report = shell.scan(path)
         assert (roots(report), report.problems) == ([str(env.torch)], ["error incomplete-install"])
         assert report.command("incomplete-install").endswith(" torch==2.7.1")
+
+
+def test_a_job_on_a_purged_torch_fails_and_is_stopped(shell, build, env):
+    purge(env.site)
+    script = build.file("train.py", "import torch\ntorch.os\n")
+    assert "AttributeError" in shell.run(env.python, script).stderr
+    assert shell.scan(env.root, script).problems == ["error incomplete-install"]
+    gate = shell.run(TORCHDOCTOR, "preflight", "--", env.python, script)
+    assert gate.returncode == 1 and "incomplete-install" in gate.stderr
+    assert "AttributeError: module" not in gate.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import json",
+        "try:\n    from torch import os\nexcept ImportError:\n    pass",
+        "try:\n    import torch\n    torch.os\nexcept Exception:\n    pass",
+    ],
+)
+def test_a_job_that_does_without_a_purged_torch_is_started(shell, build, env, code):
+    purge(env.site)
+    script = build.file("train.py", f"{code}\nprint('ran')\n")
+    assert shell.run(env.python, script).stdout == "ran\n"
+    assert shell.run(TORCHDOCTOR, "preflight", "--", env.python, script).stdout == "ran\n"
 
 
 @pytest.mark.parametrize("is_whole_purge", [True, False])

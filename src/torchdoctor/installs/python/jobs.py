@@ -266,9 +266,11 @@ def _imported_torch(world: World, python: Host, job: Job, usual: Install | None)
         return usual
     reached = follow(world, python, job)
     module = reached.modules.get("torch")
-    if module is None or module.kind == "namespace" or is_impostor(world.view, module):
+    if module is None or is_impostor(world.view, module):
         return None
     if usual and any(world.view.same(usual.root, folder) for folder in module.folders):
-        return usual
+        return usual  # One that a purge has left as folders is imported as a namespace package.
+    if module.kind == "namespace":
+        return None
     folders = (os.path.dirname(module.folders[0]), *python.search_path)
     return on_search_path(world, replace(python, search_path=folders))
