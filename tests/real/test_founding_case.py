@@ -1,6 +1,7 @@
 """The founding case in real R, with real libtorch, libcudart and glibc."""
 
 import os
+import shutil
 
 import pytest
 
@@ -145,3 +146,13 @@ def test_real_package_with_torch_home(shell, build):
         shell.run("Rscript", "-e", "stopifnot(torch::torch_get_num_threads() > 0)").returncode == 0
     )
     assert {"torchpkg.so", "Rcpp.so", "ps.so"} <= set(map(os.path.basename, report.mapped))
+
+
+def test_a_package_that_has_lost_its_description(shell, build):
+    shell.env["PATH"] = f"{bed('conda-r')}/bin:/usr/bin:/bin"
+    torch = real_installs.r_torch(build, bed("cpu-torch"), bed("cuda-12"))
+    shutil.copytree(bed("conda-r") / "lib/R/library/torch/Meta", torch / "Meta")
+    (torch / "DESCRIPTION").unlink()
+    real = shell.run("Rscript", "-e", f"library(torch, lib.loc = '{torch.parent}')")
+    assert "no package called" in real.stderr
+    assert "error broken-package" in shell.scan(torch).problems

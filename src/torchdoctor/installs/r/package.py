@@ -45,7 +45,7 @@ class _RTorch(InstallKind):
         """Takes the package, one that builds on it, or a folder such as TORCH_HOME with lantern."""
         view = world.view
         lib_folder, name = _lantern_folder(view, folder), description(view, folder).get("Package")
-        if name == "torch" or (lib_folder is None and _is_purged(view, folder)):
+        if name == "torch" or _is_purged(view, folder):
             is_named = bool(lib_folder and is_inside(named, lib_folder))
             return _install(world, folder, _session(world, folder), own_libraries=is_named)
         if name and built_with(view, folder) and "torch" in imports(view, folder):
