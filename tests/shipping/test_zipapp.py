@@ -51,6 +51,13 @@ def test_it_holds_all_of_the_wheel(release):
     assert not [name for name in left_out if ".dist-info/" not in name]
 
 
+def test_it_can_be_imported(release, shell, build, interpreter):
+    environment = founding.python_torch(build, cuda_needs=["libabsent.so.1"])
+    code = "import sys, torchdoctor; print(*(f.rule for f in torchdoctor.scan(sys.argv[1]).errors))"
+    shell.env["PYTHONPATH"] = release.zipapp
+    assert shell.run(interpreter, "-c", code, environment.root).stdout == "missing-library\n"
+
+
 def test_every_command_works(installed, shell, build):
     torch, environment = founding.r_torch(build), founding.python_torch(build)
     lantern = torch / "lib/liblantern.so"

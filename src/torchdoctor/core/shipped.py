@@ -16,7 +16,11 @@ if not (ARCHIVE or os.path.isdir(FOLDER)):
 def names(subfolder: str) -> list[str]:
     """Lists the files in one folder of the shipped rules, in no particular order."""
     folder = os.path.join(FOLDER, subfolder)
-    return list(_LOADER.names(folder) if ARCHIVE else os.listdir(folder))
+    if not ARCHIVE:
+        return os.listdir(folder)
+    members = _LOADER.get_data(f"{ARCHIVE}/members").decode().split("\n")
+    places = (os.path.split(f"{ARCHIVE}/{member}") for member in members if "/rules/" in member)
+    return [name for above, name in places if above == folder.rstrip("/")]
 
 
 def read(relative: str) -> bytes:

@@ -24,12 +24,6 @@ class Importer(zipimporter):
         path = self.get_filename(fullname)
         return compile(self.get_data(path), path, "exec", dont_inherit=True)
 
-    def names(self, folder: str) -> list[str]:
-        """The files directly in a folder of the archive."""
-        start = folder.removeprefix(f"{self.archive}/").rstrip("/") + "/"
-        below = (name[len(start) :] for name in _members(self.archive) if name.startswith(start))
-        return [name for name in below if name and "/" not in name]
-
 
 def start(archive: str, standard: list[str]) -> None:
     _isolate(archive, standard)
