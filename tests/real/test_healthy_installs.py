@@ -92,3 +92,16 @@ def test_cmake_program_with_and_without_its_module(shell, build, tmp_path):
     assert fixed.changed == ["edit app"]
     assert f"-DCMAKE_BUILD_RPATH={tree}/lib" in fixed["follow_ups"][0]["command"]
     assert_same_libraries(fixed, shell.run("build/app"))
+
+
+def test_cmake_is_not_asked_to_drop_the_empty_entry_that_it_pads_with(shell, build, tmp_path):
+    tree = site_packages(bed("cpu-torch")) / "torch"
+    build.file("app.cpp", PROGRAM)
+    build.file("CMakeLists.txt", f"{CMAKE}\ninstall(TARGETS app)\n")
+    settings = (f"-DCMAKE_PREFIX_PATH={tree}", f"-DCMAKE_BUILD_RPATH={tree}/lib")
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", *settings)
+    run("cmake", "--build", tmp_path / "build")
+    report = shell.scan(tmp_path / "build/app")
+    assert report.problems == ["warning unsafe-search-path"]
+    assert "CMAKE_BUILD_RPATH" not in report.text("unsafe-search-path")
+    assert shell.fix(tmp_path / "build/app").problems == []

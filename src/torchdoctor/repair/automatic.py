@@ -49,8 +49,10 @@ def cmake_remedy(plan: Plan) -> Remedy | None:
         tree = build_tree(world.view, change.path)
         if tree and isinstance(change, EditElf) and change.edit.search_path:
             old, new = world.store.open(change.path).linkage.search_path, change.edit.search_path
-            added = [entry for entry in new.entries if entry not in old.entries] or new.entries
-            settings = [f"-DCMAKE_BUILD_RPATH={';'.join(added)}"]
+            added = [entry for entry in new.entries if entry not in old.entries]
+            if not added and new.tag == old.tag:  # CMAKE_BUILD_RPATH can take nothing away.
+                continue
+            settings = [f"-DCMAKE_BUILD_RPATH={';'.join(added or new.entries)}"]
             if new.tag == "rpath":
                 settings.append("-DCMAKE_EXE_LINKER_FLAGS=-Wl,--disable-new-dtags")
             text = "a rebuild erases the patch, so tell CMake too"
