@@ -55,3 +55,8 @@ def _longest_plain_text(pattern: str) -> str:
 def is_torch_library(name: str) -> bool:
     """Tells whether a file's name is that of libtorch, libc10 or one of their parts."""
     return name.startswith(("libtorch.", "libtorch_", "libc10.", "libc10_"))
+
+
+def names_stubs(*spellings: str) -> bool:
+    """Tells whether any spelling of a path goes through a folder of stubs, as CUDA has."""
+    return any("stubs" in spelling.split("/") for spelling in spellings)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from torchdoctor.core.names import is_torch_library, major, stem, without_hash
+from torchdoctor.core.names import is_torch_library, major, names_stubs, stem, without_hash
 from torchdoctor.core.paths import is_inside
 from torchdoctor.core.values import frozen
 from torchdoctor.core.versions import numbers
@@ -169,7 +169,7 @@ class CopyFinder:
         if known.family == "torch" and (lacked := self._lacked_in(folder)):
             return f"it is of another torch, which lacks {lacked:,} of the symbols that are needed"
         # Some of the toolkit's libraries keep their names from one major version to the next.
-        if known.vendor and not known.driver and (own := (install.cuda or "").partition(".")[0]):
+        if known.vendor and not known.driver and (own := install.cuda_major):
             runtimes = {major(name) for name in view.names_starting(folder, "libcudart.so.")}
             if runtimes and own not in runtimes:
                 return f"it is part of CUDA {min(runtimes)}, not of CUDA {own}"
@@ -229,11 +229,6 @@ class CopyFinder:
     def _suits_the_process(self, path: str) -> bool:
         elf, process = self._world.store.find(path), self._simulation.process
         return bool(elf and process and elf.machine == process.settings.build.machine)
-
-
-def names_stubs(*spellings: str) -> bool:
-    """Tells whether any spelling of a path goes through a folder of stubs, as CUDA has."""
-    return any("stubs" in spelling.split("/") for spelling in spellings)
 
 
 def _tried_by(loader: str, name: str, process: Process) -> list[str]:

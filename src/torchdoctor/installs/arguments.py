@@ -85,7 +85,9 @@ def _nothing_at(world: World, path: str) -> TorchDoctorError:
 
 def _no_such_path(world: World, path: str, verb: str) -> TorchDoctorError:
     view, hints = world.view, []
-    problem = f"{path} does not exist" if path else "the path is empty; is a variable not set?"
+    problem = (
+        f"{path} does not exist" if path else "the path is empty, as if a variable were not set"
+    )
     try:
         view.stat(path)
     except PermissionError:

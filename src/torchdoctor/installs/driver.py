@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from torchdoctor.core.names import DRIVER, stem
+from torchdoctor.core.names import DRIVER, names_stubs, stem
 from torchdoctor.core.values import frozen
 from torchdoctor.installs.model import Simulation
 from torchdoctor.installs.world import World
@@ -88,7 +88,7 @@ def is_stub(world: World, path: str) -> bool:
     A stub that was copied elsewhere gives itself away when it is asked.
     """
     elf = world.store.find(path)
-    return bool(elf and not elf.linkage.needed) and "stubs" in world.view.real(path).split("/")
+    return bool(elf and not elf.linkage.needed) and names_stubs(world.view.real(path))
 
 
 def driver_files(world: World, found: str | None) -> tuple[DriverFile, ...]:

@@ -66,6 +66,11 @@ class Install:
     live: "LiveStart | None" = None  # The running process that it is checked in.
 
     @property
+    def cuda_major(self) -> str:
+        """The major version of its CUDA, which is empty if it has none."""
+        return (self.cuda or "").partition(".")[0]
+
+    @property
     def is_torch(self) -> bool:
         """Whether it is a torch, rather than loose files that the user named."""
         return bool(self.kind.label)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from torchdoctor.core.findings import Finding, Severity
+from torchdoctor.core.names import names_stubs
 from torchdoctor.core.text import count
 from torchdoctor.diagnose import wording
-from torchdoctor.diagnose.copies import names_stubs
 from torchdoctor.diagnose.examine import Diagnosis
 from torchdoctor.loader.faults import UnboundSymbol
 from torchdoctor.repair.plan import rank

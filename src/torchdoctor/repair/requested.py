@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from torchdoctor.core.errors import TorchDoctorError
+from torchdoctor.core.names import names_stubs
 from torchdoctor.core.values import frozen
-from torchdoctor.diagnose.copies import names_stubs
 from torchdoctor.elf.image import ElfError
 from torchdoctor.fs.view import FileView
 from torchdoctor.installs.world import World

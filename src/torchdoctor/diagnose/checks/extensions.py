@@ -52,7 +52,7 @@ def _is_mismatch(case: Case, fault: Fault) -> bool:
         return matches_any(wording.symbol_name(fault.symbol), patterns)
     if not isinstance(fault, NotFound) or fault.lookup.kind != "needed":
         return False
-    name, cuda = fault.lookup.name, (case.install.cuda or "").partition(".")[0]
+    name, cuda = fault.lookup.name, case.install.cuda_major
     if name in _missed_by_torch(case):  # Torch misses it too, so the extension is not to blame.
         return False
     if is_torch_library(name):

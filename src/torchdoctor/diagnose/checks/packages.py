@@ -64,7 +64,7 @@ def _caused_by(case: Case, paths: Collection[str]) -> list[Problem[Fault]]:
 
 def _shared(case: Case, shared: SharedFiles) -> Finding:
     packages, problems = case.simulation.packages, _caused_by(case, shared.paths)
-    cuda = (case.install.cuda or "").partition(".")[0]
+    cuda = case.install.cuda_major
     keeper = max(
         shared.owners, key=lambda d: (packages.is_required(d.name), d.name.endswith(f"-cu{cuda}"))
     )

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from torchdoctor.core.actions import Drop
 from torchdoctor.core.findings import DropEntries, Evidence, Finding, Remedy
-from torchdoctor.core.names import DRIVER
+from torchdoctor.core.names import DRIVER, names_stubs
 from torchdoctor.core.text import listing
 from torchdoctor.diagnose import wording
 from torchdoctor.diagnose.case import Case
-from torchdoctor.diagnose.copies import names_stubs
 from torchdoctor.loader.objects import LoadedObject, Place
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchdoctor.core.actions import Unset
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
 from torchdoctor.core.text import count, listing, quote
-from torchdoctor.diagnose.node.job import JobOnNode, gpu_evidence
+from torchdoctor.diagnose.node.job import CPU_BUILD, JobOnNode, gpu_evidence
 from torchdoctor.diagnose.node.other_builds import other_build
 from torchdoctor.machine.slurm import allocated_gpus
 
@@ -30,7 +30,7 @@ def cpu_only_build(job: JobOnNode) -> Iterator[Finding]:
             "gpu-unavailable",
             "error",
             install.main,
-            "CPU-only build",
+            CPU_BUILD,
             "a GPU is needed, and this torch is a CPU-only build",
             (Evidence("seen as", "no error at all, or Torch not compiled with CUDA enabled"),),
             (*other_build(job), Remedy("pass --gpus 0, if torch is meant to use the CPU")),

@@ -17,6 +17,7 @@ from torchdoctor.machine.facts import NVIDIA, Gpu, GpuFacts
 from torchdoctor.machine.slurm import allocated_gpus
 from torchdoctor.rulebook.formats import CudaRelease
 
+CPU_BUILD = "CPU-only build"  # It is the subject of the findings about such a torch.
 _CUDA = {"libcuda", "libcudart", "libc10_cuda", "libtorch_cuda"}
 _AMD = {"libamdhip64", "libtorch_hip"}
 _INTEL = {"libtorch_xpu", "libze_loader"}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from torchdoctor.core.findings import Evidence, Finding, Remedy, Severity, Skipped
-from torchdoctor.diagnose.node.job import JobOnNode, then_other_nodes
+from torchdoctor.diagnose.node.job import CPU_BUILD, JobOnNode, then_other_nodes
 from torchdoctor.diagnose.node.other_builds import other_build, rocm_build
 from torchdoctor.machine.facts import AMD, NVIDIA
 
@@ -15,7 +15,7 @@ def on_amd_node(job: JobOnNode) -> Iterator[Finding | Skipped]:
     if job.uses_cuda:
         yield _finding(job, "CUDA build", AMD, rocm_build)
     elif job.needed and job.is_cpu_only:
-        yield _finding(job, "CPU-only build", AMD, rocm_build)
+        yield _finding(job, CPU_BUILD, AMD, rocm_build)
     elif job.needed:
         yield Skipped("gpu-unavailable", f"the GPUs of {job.here} are AMD's, which are not checked")
 

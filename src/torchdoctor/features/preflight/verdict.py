@@ -13,7 +13,7 @@ from torchdoctor.core.findings import (
 )
 from torchdoctor.core.text import command
 from torchdoctor.diagnose.examine import Diagnosis
-from torchdoctor.diagnose.node.job import Demand
+from torchdoctor.diagnose.node.job import CPU_BUILD, Demand
 from torchdoctor.diagnose.node_findings import is_superseded
 from torchdoctor.diagnose.saved_node import on_saved_node
 from torchdoctor.features.preflight.probe.findings import DISAGREEMENT
@@ -25,7 +25,6 @@ from torchdoctor.machine.facts import GpuFacts, SavedNode
 # An import that finds the wrong file works, so a trial says nothing of it.
 _BEYOND_TRIALS = "shadowed-install"
 _MAY_FAIL = "an import would fail, and it is not sure that the job depends on it"
-_CPU_BUILD = "CPU-only build"
 
 
 class Verdict:
@@ -88,7 +87,7 @@ class Verdict:
     def _is_firm(self, finding: Finding) -> bool:
         """Tells whether a fault stays whatever variables or libraries a job brings."""
         gpus = self._gpus
-        if finding.rule in ("gpu-unsupported", "cpu-unsupported") or finding.subject == _CPU_BUILD:
+        if finding.rule in ("gpu-unsupported", "cpu-unsupported") or finding.subject == CPU_BUILD:
             is_asked_for = finding.rule == "gpu-unsupported" and self._job.demand.min_capability
             return self._subject.is_named or bool(is_asked_for)
         if finding.rule == "gpu-unavailable":

@@ -107,7 +107,7 @@ def _modules_for_another_python(request: WheelRequest, wheel: PlacedWheel) -> It
 
 def _other_cuda(placement: Placement, wheel: PlacedWheel) -> Iterator[Finding]:
     """Reports an extension for another CUDA major, which finds its runtime all the same."""
-    world, own = placement.world, (placement.install.cuda or "").partition(".")[0]
+    world, own = placement.world, placement.install.cuda_major
     if not (own and links_wheel_to_torch(world, wheel)):
         return
     files = ((p, world.store.find(p)) for p in wheel.libraries if not is_vendored(p))

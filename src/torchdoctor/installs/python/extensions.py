@@ -98,6 +98,19 @@ def module_steps(world: World, install: Install, host: Host, module: str) -> Ite
         yield from _family_steps(package, Family("library", files, (), tuple(zip(files))))
 
 
+def unimported_modules(
+    host: Host, folder: str, paths: Iterable[str], prefix: str = ""
+) -> Iterator[Step]:
+    """Yields a step for each compiled module below a folder, which a job may yet import."""
+    assert host.imports is not None
+    for path in paths:
+        below, dot, ending = path.removeprefix(f"{folder}/").partition(".")
+        if dot + ending in host.imports.suffixes[:-1] and not below.startswith("/"):
+            name = prefix + below.replace("/", ".")
+            occasion = Occasion("possible", (name,), f"a job imports {name}", is_undecided=True)
+            yield Open(path, role="module", label=name.partition(".")[0], occasion=occasion)
+
+
 def _whole_package(package: CompiledPackage, named: Sequence[str]) -> Iterator[Step]:
     """Yields steps for all of a package. What its import needs is asked only of files that fail."""
     paths = [*package.plain_extensions, *(p for p in named if not package.is_optional(p))]

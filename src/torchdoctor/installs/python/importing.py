@@ -63,7 +63,7 @@ def import_torch(
 def _global_deps(
     view: FileView, install: Install, path: str, plan: Preloading, folders: Sequence[str]
 ) -> OpenWithPreloads:
-    cuda = (install.cuda or "").partition(".")[0]
+    cuda = install.cuda_major
     cuda_major = int(cuda) if re.fullmatch("[0-9]{1,4}", cuda) else 0
     rescuers = [preload for preload in plan.after_failure if preload.since_cuda <= cuda_major]
 

@@ -6,7 +6,12 @@ from dataclasses import replace
 from torchdoctor.core.findings import IMPORTS_CHECK, Skipped
 from torchdoctor.installs.job import Job
 from torchdoctor.installs.model import Host, Install
-from torchdoctor.installs.python.extensions import extension_steps, module_steps, package_steps
+from torchdoctor.installs.python.extensions import (
+    extension_steps,
+    module_steps,
+    package_steps,
+    unimported_modules,
+)
 from torchdoctor.installs.python.importing import import_torch
 from torchdoctor.installs.python.imports.guards import least
 from torchdoctor.installs.python.imports.program import follow, is_impostor
@@ -125,18 +130,12 @@ def _within(step: Step, occasion: Occasion) -> Step:
 def _rest_of_package(world: World, host: Host, job: Job, steps: Sequence[Step]) -> Iterator[Step]:
     """Yields the compiled modules of a named package that its own import does not load."""
     assert job.package is not None
-    assert host.imports is not None
     packages = Packages(world.view, host.search_path, host.version, None)
     owner = Records(world.view, packages).owner(f"{job.package}/__init__.py")
     opened = {step.path for step in steps if isinstance(step, Open)}
     opened.update(p for step in steps if isinstance(step, OpenInAnyOrder) for p in step.paths)
-    for path in owner.libraries if owner else ():
-        below, dot, ending = path.removeprefix(f"{job.package}/").partition(".")
-        is_module = dot + ending in host.imports.suffixes[:-1] and not below.startswith("/")
-        if is_module and path not in opened:
-            name = f"{job.title}.{below.replace('/', '.')}"
-            occasion = Occasion("possible", (name,), f"a job imports {name}", is_undecided=True)
-            yield Open(path, role="module", label=name.partition(".")[0], occasion=occasion)
+    left = (path for path in (owner.libraries if owner else ()) if path not in opened)
+    return unimported_modules(host, job.package, left, f"{job.title}.")
 
 
 def _torch_unseen(world: World, host: Host, steps: Sequence[Step]) -> Iterator[Skipped]:

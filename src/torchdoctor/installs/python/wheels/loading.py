@@ -10,7 +10,7 @@ from torchdoctor.core.names import is_torch_library, stem
 from torchdoctor.core.text import listing
 from torchdoctor.installs.build_info import links_to_torch
 from torchdoctor.installs.model import Call, Host, Install, Simulation
-from torchdoctor.installs.python.extensions import extension_steps
+from torchdoctor.installs.python.extensions import extension_steps, unimported_modules
 from torchdoctor.installs.python.interpreter import built_for
 from torchdoctor.installs.replay import lacks_only
 from torchdoctor.installs.sequence import (
@@ -75,18 +75,11 @@ def _as_extension(world: World, step: Step, owners: dict[str, str]) -> Step:
 
 def _unopened(host: Host, wheel: Distribution, opened: set[str]) -> Iterator[Step]:
     """Yields a wheel's other compiled modules, or its libraries if nothing would open any."""
-    assert host.imports
     libraries = [path for path in wheel.libraries if not is_vendored(path)]
-    is_tried = not opened.isdisjoint(libraries)
-    for path in libraries:
-        below, dot, ending = path.removeprefix(f"{wheel.site}/").partition(".")
-        is_module = dot + ending in host.imports.suffixes[:-1] and not below.startswith("/")
-        if is_module and path not in opened:
-            name, is_tried = below.replace("/", "."), True
-            occasion = Occasion("possible", (name,), f"a job imports {name}", is_undecided=True)
-            yield Open(path, role="module", label=name.partition(".")[0], occasion=occasion)
+    modules = list(unimported_modules(host, wheel.site, (p for p in libraries if p not in opened)))
+    yield from modules
     plain = tuple(path for path in libraries if not built_for(path))
-    if plain and not is_tried:
+    if plain and not modules and opened.isdisjoint(libraries):
         occasion = Occasion("possible", (wheel.name,), "a job opens its libraries", True)
         yield OpenInAnyOrder(plain, wheel.name, "module", occasion)
 
