@@ -53,7 +53,7 @@ def test_it_holds_all_of_the_wheel(release):
 
 def test_it_can_be_imported(release, shell, build, interpreter):
     environment = founding.python_torch(build, cuda_needs=["libabsent.so.1"])
-    code = "import sys, torchdoctor; print(*(f.rule for f in torchdoctor.scan(sys.argv[1]).errors))"
+    code = "import sys, torchdoctor; print(torchdoctor.scan(sys.argv[1]).findings[0].rule)"
     shell.env["PYTHONPATH"] = release.zipapp
     assert shell.run(interpreter, "-c", code, environment.root).stdout == "missing-library\n"
 
