@@ -165,15 +165,17 @@ class SymbolVersions:
         return {(version.name, version.hash) for version in self.defined}
 
     @cached_property
-    def _slots(self) -> dict[tuple[str, int], list[int]]:
+    def _versyms(self) -> dict[tuple[str, int], frozenset[int]]:
         slots: dict[tuple[str, int], list[int]] = {}
         for slot, version in self.by_slot.items():
-            slots.setdefault((version.name, version.hash), []).append(slot)
-        return slots
+            slots.setdefault((version.name, version.hash), []).extend(
+                [slot, slot | c.VERSYM_HIDDEN]
+            )
+        return {key: frozenset(own) for key, own in slots.items()}
 
-    def slots_of(self, version: SymbolVersion) -> list[int]:
-        """The slots are the numbers by which this file's symbols mean another's version."""
-        return self._slots.get((version.name, version.hash), [])
+    def versyms_of(self, version: SymbolVersion) -> frozenset[int] | None:
+        """These DT_VERSYM values, hidden or not, are how this file means another's version."""
+        return self._versyms.get((version.name, version.hash))
 
     def defines(self, version: SymbolVersion) -> bool:
         """A definition must match exactly: a higher version does not stand in for a lower."""

@@ -197,8 +197,7 @@ def _lacking_version(
 
 def _lacking_in(provider: LoadedObject, names: set[bytes], version: SymbolVersion) -> set[bytes]:
     table = _table(provider) if names else None
-    if table and table.is_versioned and (slots := provider.elf.versions.slots_of(version)):
-        versyms = frozenset(slots + [slot | c.VERSYM_HIDDEN for slot in slots])
+    if table and table.is_versioned and (versyms := provider.elf.versions.versyms_of(version)):
         return table.without_plain_exports(names, versyms)
     return names
 

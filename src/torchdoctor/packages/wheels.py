@@ -185,10 +185,8 @@ def wheel_folders(view: FileView, site: str) -> list[str]:
 
 def _lines_with(word: str, text: str) -> Iterator[str]:
     """Yields the lines that hold a word, without splitting torch's ten thousand lines of RECORD."""
-    end = 0
-    while (at := text.find(word, end)) >= 0:
-        end = text.find("\n", at) % (len(text) + 1)
-        yield text[text.rfind("\n", 0, at) + 1 : end]
+    for found in re.finditer(f"{re.escape(word)}.*", text):
+        yield text[text.rfind("\n", 0, found.start()) + 1 : found.end()]
 
 
 def _first_cells(rows: Iterable[str]) -> Iterator[re.Match[str]]:
