@@ -106,8 +106,8 @@ class Disk:
         """Gives what has that name, or the errno that says why nothing does."""
         if path not in self._entries:
             self._entries[path] = entry = _lstat(self.sysroot + path)
-            if not isinstance(entry, int):
-                self._entered.add(path.rpartition("/")[0])
+            if not isinstance(entry, int) and (folder := path.rpartition("/")[0]) in self._sources:
+                self._entered.add(folder)
         return self._entries[path]
 
     def names(self, folder: str) -> list[str]:
