@@ -15,6 +15,17 @@ from tests.terminal import on_terminal
 from tests.tracing import finish, start, trace
 from torchdoctor.core import limits
 
+# Under make, signal 32 starts out ignored, and glibc's own functions refuse to change that.
+DIES_OF = """
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int main(void) {
+    long number = %d, by_default[4] = {0};
+    syscall(SYS_rt_sigaction, number, by_default, 0L, 8L);
+    return kill(getpid(), number);
+}
+"""
 COUNTS_SIGNALS = """
 import signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
@@ -98,10 +109,10 @@ def test_it_ends_as_the_job_did(shell, scratch, script, status, saved):
 
 
 @pytest.mark.parametrize("number", [32, 40])
-def test_a_signal_that_has_no_name_is_given_by_its_number(shell, number):
-    job = trace(shell, "sh", "-c", f"kill -{number} $$")
+def test_a_signal_that_has_no_name_is_given_by_its_number(shell, build, number):
+    job = trace(shell, build.program("ends", code=DIES_OF % number))
     assert (job["status"], job["signal"]) == (128 + number, f"signal {number}")
-    assert f"sh was ended by signal {number}. " in job.stderr and "from outside" in job.stderr
+    assert f"ends was ended by signal {number}. " in job.stderr and "from outside" in job.stderr
 
 
 @pytest.mark.parametrize(
