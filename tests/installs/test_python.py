@@ -5,7 +5,7 @@ import pytest
 from fixtures import founding
 from fixtures.builder import run
 from fixtures.founding import CUDART
-from tests.support import TORCHDOCTOR
+from tests.support import TORCHDOCTOR, execute
 from torchdoctor.installs.python.preloading import Preload, read_preloading
 
 PATH_OF_TORCH = "import torch; print(torch.__path__[0], end='')"
@@ -120,6 +120,33 @@ def test_a_purge_that_leaves_only_folders_is_an_incomplete_install(shell, env):
         report = shell.scan(path)
         assert (roots(report), report.problems) == ([str(env.torch)], ["error incomplete-install"])
         assert report.command("incomplete-install").endswith(" torch==2.7.1")
+
+
+@pytest.mark.parametrize("kept", ["*.so*", "METADATA"])
+def test_a_purge_that_spares_the_libraries_is_an_incomplete_install(shell, env, kept):
+    run("find", env.site, "-type", "f", "!", "-name", "*.so*", "!", "-name", kept, "-delete")
+    assert "AttributeError" in shell.run(env.python, "-c", "import torch; torch.os").stderr
+    assert shell.scan(env.root).problems == ["error incomplete-install"]
+    assert shell.run(TORCHDOCTOR, "audit", env.root).returncode == 1
+
+
+def test_an_environment_that_has_lost_its_settings_is_attached_again(shell, env):
+    (env.root / "pyvenv.cfg").unlink()
+    assert "No module named 'torch'" in shell.run(env.python, "-B", "-c", "import torch").stderr
+    report = shell.scan(env.root)
+    assert report.problems == ["error wrong-host"]
+    assert "lost its pyvenv.cfg" in shell.run(TORCHDOCTOR, "audit", env.root).stdout
+    assert shell.paste(report.command("wrong-host")).returncode == 0
+    assert shell.run(env.python, "-B", "-c", "import torch").returncode == 0
+    assert shell.scan(env.root).problems == []
+
+
+def test_a_user_site_beside_a_link_to_python_is_no_lost_environment(shell, build):
+    local = founding.python_torch(build, "home/.local")
+    (local.root / "pyvenv.cfg").unlink()
+    owner = {"HOME": str(local.root.parent)}
+    assert execute(local.python, "-B", "-c", "import torch", env=owner).returncode == 0
+    assert shell.scan(local.torch).problems == []
 
 
 def test_a_job_on_a_purged_torch_fails_and_is_stopped(shell, build, env):

@@ -82,6 +82,16 @@ class Records:
                     return f"{site}{stem}{modules[stem]}"
         return None
 
+    def lost_init(self, folder: str) -> str | None:
+        """Gives the __init__.py that a folder without one had, even if its RECORD has gone too."""
+        site, top = os.path.split(folder)
+        own = self._packages.named(canonical(top))
+        if own and own.site == site and own.folder.endswith(".dist-info") and not own.record:
+            # A system's packages come without a RECORD, and one of those may be a true namespace.
+            is_purged = top == "torch" or not self._view.exists(f"{own.folder}/METADATA")
+            return f"{folder}/__init__.py" if is_purged else None
+        return self.module_in(folder, "__init__")
+
     def module_at(self, place: str) -> str | None:
         """Gives the file of the module at a path that has no ending, by any record at all."""
         return self.module_in(*os.path.split(place)) or self._by_conda(place, None)[1]

@@ -58,6 +58,22 @@ def defect_of(
     return Explanation(_attach_again(world, environment, wanted), cause, (evidence,))
 
 
+def lost_settings(world: World, prefix: str, version: str | None) -> Explanation | None:
+    """Recognises a virtual environment without its pyvenv.cfg, by the links that a purge leaves."""
+    view, python, settings = world.view, f"{prefix}/bin/python", f"{prefix}/pyvenv.cfg"
+    is_like_one = view.link_target(f"{prefix}/lib64") == "lib" or view.is_file(
+        f"{prefix}/bin/activate"
+    )
+    is_like_one &= os.path.basename(prefix) != ".local"  # A user site may lie beside such links.
+    leads_out = view.is_link(python) and not view.contains(prefix, python)
+    if not (is_like_one and leads_out and view.find(python)) or view.has_name(settings):
+        return None
+    guessed = {"home": os.path.dirname(view.real(python)), "include-system-site-packages": "false"}
+    cause = "the environment has lost its pyvenv.cfg, so its Python does not see its packages"
+    remedy = _attach_again(world, VirtualEnvironment(prefix, guessed), version)
+    return Explanation(remedy, cause, (Evidence("missing", settings),))
+
+
 def _has_other_library(world: World, base: BasePython) -> bool:
     """Looks for a standard library in a zip file, or on PYTHONPATH."""
     archive = f"{base.prefix}/{base.lib}/python{(base.version or '').replace('.', '')}.zip"

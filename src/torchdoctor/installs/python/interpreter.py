@@ -17,7 +17,7 @@ from torchdoctor.installs.python.base_python import (
     version_in,
     virtual_environment,
 )
-from torchdoctor.installs.python.broken_python import defect_of, made_for
+from torchdoctor.installs.python.broken_python import defect_of, lost_settings, made_for
 from torchdoctor.installs.python.site_files import import_system
 from torchdoctor.installs.world import World, on_path
 
@@ -73,6 +73,8 @@ def python_for(world: World, package: str, built_for: str | None) -> Host | None
     if not fitting:  # A Python of another version says nothing about this package.
         return None
     host = fitting[0]
+    if site in site_folders(view, prefix) and (lost := lost_settings(world, prefix, host.version)):
+        return replace(host, path=f"{prefix}/bin/python", defect=lost)
     doubt = f"{site} is not on the module search path of {host.path}"
     if view.is_link(f"{prefix}/bin/python") and not view.find(f"{prefix}/bin/python"):
         doubt = f"its interpreter, {view.link_target(f'{prefix}/bin/python')}, does not exist"

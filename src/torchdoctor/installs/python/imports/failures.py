@@ -59,7 +59,7 @@ class Failures:
 
     def of_namespace(self, name: str, module: Module) -> FailedImport | None:
         """Tells whether a folder passes for a namespace package because it lost its __init__.py."""
-        lost = self._records.module_in(module.path, "__init__")
+        lost = self._records.lost_init(module.path)
         return FailedImport("lost", name, lost, error=AttributeError) if lost else None
 
     def of_unreadable(self, name: str, module: Module) -> FailedImport:
