@@ -61,12 +61,13 @@ def defect_of(
 def lost_settings(world: World, prefix: str, version: str | None) -> Explanation | None:
     """Recognises a virtual environment without its pyvenv.cfg, by the links that a purge leaves."""
     view, python, settings = world.view, f"{prefix}/bin/python", f"{prefix}/pyvenv.cfg"
-    is_like_one = view.link_target(f"{prefix}/lib64") == "lib" or view.is_file(
-        f"{prefix}/bin/activate"
-    )
-    is_like_one &= os.path.basename(prefix) != ".local"  # A user site may lie beside such links.
-    leads_out = view.is_link(python) and not view.contains(prefix, python)
-    if not (is_like_one and leads_out and view.find(python)) or view.has_name(settings):
+    # conda's prefixes and a user's ~/.local may have the same links, and never had the file.
+    if os.path.basename(prefix) == ".local" or view.is_folder(f"{prefix}/conda-meta"):
+        return None
+    has_lib64 = view.link_target(f"{prefix}/lib64") == "lib"
+    leads_out = view.is_file(python) and not view.contains(prefix, python)
+    is_like_one = leads_out and (has_lib64 or view.is_file(f"{prefix}/bin/activate"))
+    if not is_like_one or view.has_name(settings):
         return None
     guessed = {"home": os.path.dirname(view.real(python)), "include-system-site-packages": "false"}
     cause = "the environment has lost its pyvenv.cfg, so its Python does not see its packages"
