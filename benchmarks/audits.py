@@ -58,8 +58,9 @@ class Original(Disk):
         return super().names(folder)
 
     def read(self, path: str, entry: Entry, offset: int, length: int) -> bytes:
-        self._ranges[Path(path)].append((offset, min(length, entry.size)))
-        return super().read(path, entry, offset, length)
+        data = super().read(path, entry, offset, length)
+        self._ranges[Path(path)].append((offset, len(data)))
+        return data
 
     def clone(self, root: Path, *, is_shared: bool) -> None:
         """uv and conda share files by hard link. pip gives each environment files of its own."""
