@@ -110,8 +110,8 @@ class Relocator:
                 continue
             version = reference.version
             provider = self._named(version.file) if version and version.file else None
-            if version and self._is_lost(version):
-                continue
+            if provider is None and version and version.file:
+                continue  # the symbol is from a library that did not load
             if provider is None and has_gap:
                 self.undecided += 1
                 continue

@@ -188,8 +188,7 @@ class Installers:
         """Adapts a reinstall to what is left of the package's .dist-info."""
         is_pip = again.installer.program == "pip"
         if not self._is_purged(package):
-            is_lost = package.folder.endswith(".dist-info") and not package.record
-            return replace(again, overwrites=is_pip and is_lost)
+            return replace(again, overwrites=is_pip and package.has_lost_record)
         if package.name != "torch":
             return again
         # What torch requires is as old as torch. pip takes a purged package for an absent one, and

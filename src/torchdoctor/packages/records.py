@@ -86,7 +86,7 @@ class Records:
         """Gives the __init__.py that a folder without one had, even if its RECORD has gone too."""
         site, top = os.path.split(folder)
         own = self._packages.named(canonical(top))
-        if own and own.site == site and own.folder.endswith(".dist-info") and not own.record:
+        if own and own.site == site and own.has_lost_record:
             # A system's packages come without a RECORD, and one of those may be a true namespace.
             is_purged = top == "torch" or not self._view.exists(f"{own.folder}/METADATA")
             return f"{folder}/__init__.py" if is_purged else None
@@ -102,16 +102,18 @@ class Records:
 
     def unmet_pin(self, importer: str, imported: str) -> UnmetPin | None:
         """Finds what the owner of one file asks of the owner of another, and does not get."""
-        holder = self.owner(importer)
-        needed = holder and self.owner(imported)
-        return self._unmet_pin(holder, needed.name) if holder and needed else None
+        if (holder := self.owner(importer)) and (needed := self.owner(imported)):
+            return self._unmet_pin(holder, needed.name)
+        return None
 
     def pin_for(self, importer: str, module: str) -> UnmetPin | None:
         """Finds the unmet requirement of a file's owner that would supply a module."""
         holder, top = self.owner(importer), module.partition(".")[0]
+        if holder is None:
+            return None
         owners = (each for site in self._sites for each in self._owners_of(site, top))
         names = [each.name for each in owners] or [canonical(top)]
-        return next(filter(None, (self._unmet_pin(holder, n) for n in names if holder)), None)
+        return next(filter(None, (self._unmet_pin(holder, name) for name in names)), None)
 
     def _sources_of(self, distribution: Distribution) -> list[str]:
         """Lists the paths of its Python files from site-packages, without their ending."""

@@ -58,6 +58,11 @@ class Distribution:
         text = self._view.kept_raw_text(f"{self.folder}/RECORD", limits.RECORD_BYTES)
         return text.removeprefix("\ufeff")
 
+    @property
+    def has_lost_record(self) -> bool:
+        """Whether it is a .dist-info with no RECORD, as after a purge or from a system package."""
+        return self.folder.endswith(".dist-info") and not self.record
+
     @cached_property
     def libraries(self) -> list[str]:
         """The shared libraries that it installed, whether or not they are still there."""

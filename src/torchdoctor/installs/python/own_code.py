@@ -38,7 +38,7 @@ class Reach(IntEnum):
     CERTAIN = 2
 
 
-def surest(reaches: Iterable[Reach]) -> Reach:
+def _surest(reaches: Iterable[Reach]) -> Reach:
     """Gives the greatest, and works out none after one that is certain."""
     best = Reach.NEVER
     for reach in reaches:
@@ -85,7 +85,7 @@ class OwnCode:
             for text, reach in scope.strings
             if word in text and is_name(os.path.basename(text))
         )
-        return surest(reaches)
+        return _surest(reaches)
 
     def opens_globally(self, word: str) -> bool:
         """Tells whether a module that names a library also asks for RTLD_GLOBAL."""
@@ -174,7 +174,7 @@ class OwnCode:
             for caller in callers
             if self._scopes(caller.module).get(scope.name, scope) is scope
         )
-        return surest(reaches)
+        return _surest(reaches)
 
     def _loads(self, scope: _Scope, depth: int) -> Reach:
         """Tells whether a scope calls dlopen, itself or through the package's functions."""

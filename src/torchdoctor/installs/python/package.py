@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torchdoctor.core import limits
 from torchdoctor.core.findings import Remedy
 from torchdoctor.core.paths import ancestors
 from torchdoctor.fs.view import FileView
@@ -34,7 +33,7 @@ from torchdoctor.installs.rehearsal import Rehearsal
 from torchdoctor.installs.sequence import LoadSequence, Open
 from torchdoctor.installs.world import World
 from torchdoctor.loader.process import DlopenMode
-from torchdoctor.packages.wheels import canonical, wheel_folders
+from torchdoctor.packages.wheels import Distribution, canonical, wheel_folders
 from torchdoctor.rulebook.formats import TorchBuild
 
 if TYPE_CHECKING:
@@ -386,9 +385,9 @@ def _is_purged(view: FileView, folder: str) -> bool:
     """Tells whether a torch with no __init__.py had one, by a RECORD that lists it or is lost."""
     if not view.is_folder(f"{folder}/lib"):
         return False
-    records = view.glob(os.path.dirname(folder), "torch-*.dist-info")
-    texts = (view.raw_text(f"{record}/RECORD", limits.RECORD_BYTES) for record in records)
-    return any(not text or "\ntorch/__init__.py," in text for text in texts)
+    folders = view.glob(os.path.dirname(folder), "torch-*.dist-info")
+    owners = (view.shared(Distribution, each) for each in folders)
+    return any(own.has_lost_record or "\ntorch/__init__.py," in own.record for own in owners)
 
 
 def _describe(world: World, folder: str, sources: str | None = None) -> Install:
